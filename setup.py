@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="tfdist",
+    version=re.findall(r'__version__ = "(.+)"', Path("tfdist/__init__.py").read_text())[0],
+    description="Distributed training for TensorFlow and Keras 3: any layout, same answer",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # tfdist/models and tfdist/flags are links to the top-level folders, so those install
+    # inside the package and never shadow a user's own models.py or flags.py.
+    packages=find_packages(include=["tfdist", "tfdist.*"]),
+    package_data={"tfdist": ["py.typed"], "tfdist.data": ["digits.csv.gz", "digits.txt"]},
+    install_requires=[
+        "absl-py>=2.1,<3",
+        "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so
+        "keras>=3.16,<4",
+        "matplotlib>=3.8,<4",
+        "mpi4py>=4.1,<5",
+        "mpich>=4.3,<6",
+        "numpy>=2,<3",
+        "rich>=13",
+        "tensorflow>=2.22,<3",
+        "tensorflow-datasets>=4.9.10,<5",
+    ],
+    extras_require={"dev": ["build", "mypy", "pytest", "pytest-timeout", "ruff"]},
+)

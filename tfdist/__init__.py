@@ -1,0 +1,30 @@
+"""Distributed training for TensorFlow and Keras 3: any layout, same answer.
+
+The names below load on first use, so that importing the package (as the launcher and `--help`
+do) does not load TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfdist import collectives, optimizers
+    from tfdist.loop import fit
+    from tfdist.strategies import DataParallelStrategy
+
+__version__ = "0.1.0"
+__all__ = ["DataParallelStrategy", "collectives", "fit", "optimizers"]
+
+_HOMES = {"DataParallelStrategy": "tfdist.strategies", "fit": "tfdist.loop"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in __all__:
+        return importlib.import_module(f"tfdist.{name}")
+    raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,32 @@
+"""The errors that tfdist raises on purpose, and checks of arguments."""
+
+import math
+import numbers
+from typing import Any
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy; commands print it as it is."""
+
+
+class WorkerError(RuntimeError):
+    """Another worker left, did not answer in time, or disagrees with this one."""
+
+
+class DivergenceError(FloatingPointError):
+    """So many updates in a row overflowed that training cannot go on."""
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise UsageError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def require_positive(name: str, value: Any) -> float:
+    """Returns `value` if it is a finite number above zero."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not 0 < value < math.inf:
+        raise UsageError(f"`{name}` must be a finite number above 0, not {value!r}.")
+    return float(value)
