@@ -1,0 +1,37 @@
+"""Shares this host's cores among its workers."""
+
+import math
+import os
+from pathlib import Path
+
+
+def available() -> list[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def share(cores: list[int], rank: int, workers: int) -> list[int]:
+    """An equal run of cores for each worker; all of them where there are too few to split."""
+    each = len(cores) // workers
+    return cores[rank * each : (rank + 1) * each] or cores
+
+
+def thread_variables(cores: int, workers: int) -> dict[str, str]:
+    """The environment that sizes a worker's thread pools to its share."""
+    threads = max(1, min(cores, _quota() or cores) // workers)
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "TF_NUM_INTEROP_THREADS": str(min(threads, 2)),
+    }
+
+
+def _quota() -> int | None:
+    """The cores' worth of time that a container allows, which can be far below what it shows."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return None
