@@ -1,0 +1,156 @@
+"""Collectives for any dtype and shape, on a given transport and without gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.errors import UsageError
+from tfdist.transport import Transport
+
+DEFAULT_BUCKET_BYTES = 64 << 20
+
+LOCAL_REDUCTIONS = {
+    "sum": tf.reduce_sum,
+    "min": tf.reduce_min,
+    "max": tf.reduce_max,
+    "product": tf.reduce_prod,
+}
+
+_HALVES = (tf.float16, tf.bfloat16)
+_NATIVE = (tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+def shape_of(tensor: tf.Tensor) -> list[Any]:
+    """A tensor's dimensions, as numbers where they are known."""
+    dynamic = tf.shape(tensor)
+    return [dynamic[i] if size is None else size for i, size in enumerate(tensor.shape)]
+
+
+def fused(
+    tensors: Sequence[tf.Tensor],
+    operation: Callable[[tf.Tensor], tf.Tensor],
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+) -> list[tf.Tensor]:
+    """Applies an element-wise collective to many tensors, packed into few flat buffers.
+
+    Tensors of one dtype share a buffer until it holds `bucket_bytes`.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[tf.DType, tuple[list[int], int]] = {}
+    for index, tensor in enumerate(tensors):
+        bucket, size = filling.get(tensor.dtype, ([], bucket_bytes))
+        if size >= bucket_bytes:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        size += (tensor.shape.num_elements() or 0) * tensor.dtype.size
+        filling[tensor.dtype] = bucket, size
+    results = list(tensors)
+    for bucket in buckets:
+        members = [tensors[index] for index in bucket]
+        for index, piece in zip(bucket, unpack(operation(pack(members)), members), strict=True):
+            results[index] = piece
+    return results
+
+
+def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The elements of all tensors in one vector."""
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+
+
+def unpack(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
+    """Undoes `pack`."""
+    shapes = [t.shape if t.shape.is_fully_defined() else tf.shape(t) for t in like]
+    sizes = [t.shape.num_elements() if t.shape.is_fully_defined() else tf.size(t) for t in like]
+    pieces = tf.split(flat, sizes, num=len(like))
+    return [tf.reshape(piece, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def reduce(transport: Transport, tensor: tf.Tensor, op: str = "sum") -> tf.Tensor:
+    """All-reduces one tensor."""
+    if tensor.dtype in _HALVES:
+        # Halves travel as halves, but are added in float32 by the worker that owns their slice.
+        flat = tf.reshape(tensor, [-1])
+        padded = tf.pad(flat, [[0, -tf.size(flat) % transport.size]])
+        total = transport.allgather(reduce_scatter(transport, padded, op))
+        return tf.reshape(total[: tf.size(flat)], shape_of(tensor))
+    if op == "mean":
+        return reduce(transport, _divisible(tensor)) / transport.size
+    if tensor.dtype in _NATIVE:
+        return transport.allreduce(tensor, op)
+    return tf.cast(transport.allreduce(_widened(tensor), op), tensor.dtype)
+
+
+def reduce_scatter(transport: Transport, tensor: tf.Tensor, op: str) -> tf.Tensor:
+    """This worker's slice, along the first axis, of the reduced tensor."""
+    rows, *rest = shape_of(tensor)
+    slices = tf.reshape(transport.alltoall(tensor), [transport.size, rows // transport.size, *rest])
+    if op == "mean":
+        slices = _divisible(slices)
+    reduction = tf.reduce_mean if op == "mean" else LOCAL_REDUCTIONS[op]
+    return tf.cast(reduction(_widened(slices), axis=0), slices.dtype)
+
+
+def gather(transport: Transport, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Joins tensors along a first axis that may differ. Returns that and each worker's rows."""
+    if tensor.dtype == tf.string:
+        flat = tf.reshape(tensor, [-1])
+        text, _ = gather(transport, to_bytes(tf.strings.reduce_join(flat)))
+        lengths, rows = gather(transport, tf.strings.length(tensor))
+        starts = tf.reshape(tf.cumsum(tf.reshape(lengths, [-1]), exclusive=True), tf.shape(lengths))
+        return tf.strings.substr(from_bytes(text), starts, lengths), rows
+    _, *rest = shape_of(tensor)
+    shapes = tf.reshape(transport.allgather(tf.shape(tensor)), [transport.size, -1])
+    rows = shapes[:, 0]
+    tf.debugging.assert_equal(
+        shapes[:, 1:], shapes[:1, 1:], "Gathered tensors may differ in their first dimension only."
+    )
+    joined = transport.allgather(tensor, tf.reduce_prod(tf.cast(shapes, tf.int64), axis=1))
+    return tf.reshape(joined, [tf.reduce_sum(rows), *rest]), rows
+
+
+def sum_slices(transport: Transport, slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Sums sparse rows over the group. Each worker sends each of its distinct rows once."""
+    indices, positions = tf.unique(tf.cast(tf.reshape(slices.indices, [-1]), tf.int64))
+    values = tf.math.unsorted_segment_sum(slices.values, positions, tf.size(indices))
+    indices, rows = gather(transport, indices)
+    _, *rest = shape_of(values)
+    width = tf.reduce_prod(tf.shape(values)[1:])
+    values = tf.reshape(transport.allgather(values, rows * width), [tf.size(indices), *rest])
+    indices, positions = tf.unique(indices)
+    values = tf.math.unsorted_segment_sum(values, positions, tf.size(indices))
+    return tf.IndexedSlices(values, tf.cast(indices, slices.indices.dtype), slices.dense_shape)
+
+
+def broadcast(transport: Transport, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+    """The root's tensor, strings included. The shapes are equal."""
+    if tensor.dtype != tf.string:
+        return transport.broadcast(tensor, root)
+    flat = tf.reshape(tensor, [-1])
+    strings, _ = gather(transport, flat if transport.rank == root else flat[:0])
+    return tf.reshape(strings, shape_of(tensor))
+
+
+def to_bytes(text: tf.Tensor) -> tf.Tensor:
+    return tf.io.decode_raw(text, tf.uint8)
+
+
+def from_bytes(data: tf.Tensor) -> tf.Tensor:
+    alphabet = tf.constant([bytes([byte]) for byte in range(256)])
+    return tf.strings.reduce_join(tf.gather(alphabet, tf.cast(data, tf.int32)))
+
+
+def _divisible(tensor: tf.Tensor) -> tf.Tensor:
+    return tensor if tensor.dtype.is_floating else tf.cast(_widened(tensor), tf.float64)
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor in a dtype that every engine reduces."""
+    if tensor.dtype in _NATIVE:
+        return tensor
+    if tensor.dtype in _HALVES:
+        return tf.cast(tensor, tf.float32)
+    if tensor.dtype == tf.bool or (tensor.dtype.is_integer and tensor.dtype.size < 8):
+        return tf.cast(tensor, tf.int64)
+    raise UsageError(f"{tensor.dtype.name} cannot be reduced. Cast it to a float or to int64.")

@@ -1,0 +1,202 @@
+"""The six collective operations, with their gradients."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist import part, transport
+from tfdist.collectives import moves
+from tfdist.errors import UsageError
+from tfdist.transport import Transport
+
+Group = Sequence[int] | None
+
+_OPS = ("sum", "mean", "min", "max", "product")
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+@_as_written
+def allreduce(value: Any, op: str = "sum", *, group: Group = None) -> Any:
+    """Reduces a tensor, or a nest of them in one message, and gives every worker the result.
+
+    Args:
+        value: Tensors of the same shapes on every worker. `tf.IndexedSlices` stay sparse, and
+            may hold any number of rows. `None` is passed through.
+        op: `sum`, `mean`, `min`, `max` or `product`. Half precision is added in float32. The
+            mean of integers is a float64.
+        group: The ranks that take part.
+    """
+    among, op = _among(group), _checked(op)
+    leaves = [x if _is_special(x) else tf.convert_to_tensor(x) for x in tf.nest.flatten(value)]
+    dense = [leaf for leaf in leaves if not _is_special(leaf)]
+    reduced = iter(moves.fused(dense, functools.partial(_reduce, among, op)))
+    results = [_reduce_slices(among, op, x) if _is_special(x) else next(reduced) for x in leaves]
+    return tf.nest.pack_sequence_as(value, results)
+
+
+@_as_written
+def allgather(value: Any, axis: int = 0, *, group: Group = None) -> Any:
+    """Joins all workers' tensors along `axis`, in rank order. Their sizes may differ there.
+
+    Scalars are stacked into a vector.
+    """
+    among = _among(group)
+
+    def gather(tensor: tf.Tensor) -> tf.Tensor:
+        def forward(mine: tf.Tensor) -> Any:
+            joined, rows = moves.gather(among, mine)
+            start = tf.reduce_sum(rows[: among.rank])
+            return joined, lambda dy: moves.reduce(among, dy)[start : start + rows[among.rank]]
+
+        tensor = tensor[None] if tensor.shape.rank == 0 else tensor
+        if not -tensor.shape.rank <= axis < tensor.shape.rank:
+            raise UsageError(f"A tensor of shape {tensor.shape} has no axis {axis}.")
+        order = list(range(tensor.shape.rank))
+        order[0], order[axis] = order[axis], order[0]
+        swap = (lambda x: x) if order[0] == 0 else (lambda x: tf.transpose(x, order))
+        return swap(_differentiable(forward, swap(tensor)))
+
+    return _each(gather, value)
+
+
+@_as_written
+def broadcast(value: Any, root: int = 0, *, group: Group = None) -> Any:
+    """Gives every worker the root's tensors. `root` is a position in the group."""
+    among = _among(group)
+    if root not in range(among.size):
+        raise UsageError(f"`root` must be from 0 to {among.size - 1}, not {root!r}.")
+
+    def backward(dy: tf.Tensor) -> tf.Tensor:
+        return moves.reduce(among, dy) * int(among.rank == root)
+
+    def forward(mine: tf.Tensor) -> Any:
+        return moves.broadcast(among, mine, root), backward
+
+    return _each(functools.partial(_differentiable, forward), value)
+
+
+@_as_written
+def reduce_scatter(value: Any, op: str = "sum", *, group: Group = None) -> Any:
+    """Reduces, and gives worker i the i-th of equal slices along the first axis."""
+    among, op = _among(group), _checked(op)
+
+    def forward(mine: tf.Tensor) -> Any:
+        def whole(mine_only: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(among.allgather(mine_only), tf.shape(mine))
+
+        return (
+            moves.reduce_scatter(among, mine, op),
+            lambda dy: whole(dy) * _slope(among, op, tf.cast(mine, dy.dtype)),
+        )
+
+    return _each(lambda tensor: _differentiable(forward, _sliceable(among, tensor)), value)
+
+
+@_as_written
+def alltoall(value: Any, *, group: Group = None) -> Any:
+    """Sends the i-th of equal slices along the first axis to worker i, and joins those received."""
+    among = _among(group)
+
+    def forward(mine: tf.Tensor) -> Any:
+        return among.alltoall(mine), among.alltoall
+
+    return _each(lambda tensor: _differentiable(forward, _sliceable(among, tensor)), value)
+
+
+@_as_written
+def barrier(*, group: Group = None) -> None:
+    """Returns when every worker has called it."""
+    _among(group).allreduce(tf.constant(0))
+
+
+def _reduce(among: Transport, op: str, tensor: tf.Tensor) -> tf.Tensor:
+    def forward(mine: tf.Tensor) -> Any:
+        total = moves.reduce(among, mine, op)
+        return (
+            total,
+            lambda dy: moves.reduce(among, dy) * _slope(among, op, tf.cast(mine, dy.dtype)),
+        )
+
+    return _differentiable(forward, tensor)
+
+
+def _slope(among: Transport, op: str, mine: tf.Tensor) -> Any:
+    """The derivative of the reduced tensor by this worker's."""
+    if op in ("sum", "mean"):
+        return 1 if op == "sum" else 1 / among.size
+    everyone = tf.reshape(among.allgather(mine), [among.size, *moves.shape_of(mine)])
+    with tf.GradientTape() as tape:
+        tape.watch(everyone)
+        reduced = moves.LOCAL_REDUCTIONS[op](everyone, axis=0)
+    return tape.gradient(reduced, everyone)[among.rank]
+
+
+def _reduce_slices(among: Transport, op: str, slices: tf.IndexedSlices | None) -> Any:
+    if slices is None:
+        return None
+    if op not in ("sum", "mean"):
+        raise UsageError(f"Sparse rows have a sum and a mean, but no {op}. Make them dense first.")
+    total = moves.sum_slices(among, slices)
+    values = total.values / among.size if op == "mean" else total.values
+    return tf.IndexedSlices(values, total.indices, total.dense_shape)
+
+
+def _differentiable(forward: Callable[[tf.Tensor], Any], tensor: tf.Tensor) -> tf.Tensor:
+    """Runs `forward`, which returns its result and the function that pulls a gradient back."""
+    if not tensor.dtype.is_floating:
+        return forward(tensor)[0]
+
+    @tf.custom_gradient
+    def operation(mine: tf.Tensor) -> Any:
+        result, backward = forward(mine)
+
+        def gradient(dy: Any) -> tf.Tensor:
+            dy, here = tf.convert_to_tensor(dy), part.current()
+            if here is None:
+                return backward(dy)
+            # Each part's gradient is multiplied by its own factor later. What crosses to another
+            # worker now must carry the factor of the loss that it comes from.
+            wide = tf.float64 if dy.dtype == tf.float64 else tf.float32
+            factor = tf.cast(here.factor, wide)
+            pulled = backward(tf.math.multiply_no_nan(tf.cast(dy, wide), factor))
+            return tf.cast(tf.math.divide_no_nan(pulled, factor), dy.dtype)
+
+        return result, gradient
+
+    return operation(tensor)
+
+
+def _each(operation: Callable[[tf.Tensor], tf.Tensor], value: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda leaf: None if leaf is None else operation(tf.convert_to_tensor(leaf)), value
+    )
+
+
+def _sliceable(among: Transport, tensor: tf.Tensor) -> tf.Tensor:
+    problem = f"The first dimension must be a multiple of the {among.size} workers"
+    if tensor.shape.rank == 0 or (tensor.shape[0] or 0) % among.size:
+        raise UsageError(f"{problem}, but the shape is {tensor.shape}. Pad the tensor.")
+    if tensor.shape[0] is None:
+        check = tf.debugging.assert_equal(tf.shape(tensor)[0] % among.size, 0, f"{problem}.")
+        with tf.control_dependencies([check]):
+            return tf.identity(tensor)
+    return tensor
+
+
+def _is_special(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, tf.IndexedSlices)
+
+
+def _checked(op: Any) -> str:
+    name = str(getattr(op, "value", op)).lower()  # also takes a tf.distribute.ReduceOp
+    if name not in _OPS:
+        raise UsageError(f"`op` must be one of {', '.join(_OPS)}, not {op!r}.")
+    return name
+
+
+def _among(group: Group) -> Transport:
+    job = transport.current()
+    return job if group is None else job.group(group)

@@ -1,0 +1,99 @@
+"""Collectives on variables, metrics and logs."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals, transport
+from tfdist.collectives import moves, operations
+from tfdist.collectives.operations import Group
+from tfdist.errors import UsageError
+from tfdist.transport import Transport
+
+_STATE_REDUCTIONS = ("sum", "mean", "min", "max", "only_first_replica")
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_variables(variables: Iterable[Any], root: int = 0, *, group: Group = None) -> None:
+    """Gives variables the root's values. Keras's random generators still differ by rank."""
+    rank = transport.current().rank
+    for variable in variables:
+        value = operations.broadcast(variable, root, group=group)
+        variable.assign(for_rank(variable.name, value, rank - (group[root] if group else root)))
+
+
+@tf.autograph.experimental.do_not_convert
+def allreduce_metric(metric: keras.Metric, *, group: Group = None) -> Any:
+    """The result that `metric` would give had it seen every worker's data. It stays unchanged.
+
+    States are summed. One that is no sum says so in its metric's `reductions`, a dict from the
+    variable's name to `mean`, `min` or `max`.
+    """
+    job = transport.current()
+    states = reduce_states(job if group is None else job.group(group), [metric])
+    with keras.StatelessScope(states):
+        return metric.result()
+
+
+@tf.autograph.experimental.do_not_convert
+def allreduce_logs(
+    logs: Mapping[str, Any], weight: float = 1.0, *, group: Group = None
+) -> dict[str, Any]:
+    """The mean of each value over the workers, each counting as `weight` (such as its rows)."""
+    mine = tf.cast(weight, tf.float64)
+    weighted = {
+        name: tf.math.multiply_no_nan(
+            tf.cast(tf.convert_to_tensor(v, None, tf.float64), tf.float64), mine
+        )
+        for name, v in logs.items()
+    }
+    totals, total_weight = operations.allreduce((weighted, mine), group=group)
+    means = {name: tf.math.divide_no_nan(totals[name], total_weight) for name in logs}
+    if tf.executing_eagerly():
+        return {name: mean.numpy().tolist() for name, mean in means.items()}
+    return means
+
+
+def for_rank(name: str | None, value: tf.Tensor, rank: int) -> tf.Tensor:
+    """The value that a variable has on `rank`, given rank 0's: the same, unless it is a seed."""
+    if not (name or "").startswith(internals.SEED_STATE):
+        return value
+    return value + tf.constant([1_000_003 * rank, 0], value.dtype)
+
+
+def reduce_states(among: Transport, metrics: Sequence[keras.Metric]) -> list[tuple[Any, tf.Tensor]]:
+    """Each variable of the metrics, with its value over all workers."""
+    by_op: dict[str, list[Any]] = {}
+    for variable, op in _reductions(metrics).values():
+        by_op.setdefault(op, []).append(variable)
+    states = []
+    for op, variables in by_op.items():
+        # In float64 all states share one message, and counts stay exact.
+        values = [tf.cast(variable, tf.float64) for variable in variables]
+        if op == "only_first_replica":
+            totals = moves.fused(values, among.broadcast)
+        else:
+            totals = moves.fused(values, functools.partial(moves.reduce, among, op=op))
+        states += [(v, tf.cast(total, v.dtype)) for v, total in zip(variables, totals, strict=True)]
+    return states
+
+
+def _reductions(metrics: Sequence[keras.Metric]) -> dict[int, tuple[Any, str]]:
+    found: dict[int, tuple[Any, str]] = {}
+    for metric in metrics:
+        found |= _reductions(internals.submetrics(metric))
+        declared = dict(getattr(metric, "reductions", {}))
+        names = [variable.name for variable in metric.variables]
+        if set(declared) - set(names) or set(declared.values()) - set(_STATE_REDUCTIONS):
+            raise UsageError(
+                f"The `reductions` of metric {metric.name!r} are {declared}. They must map names "
+                f"of its variables ({', '.join(names)}) to sum, mean, min or max."
+            )
+        for variable in metric.variables:
+            default = "sum" if variable.aggregation == "none" else variable.aggregation
+            _, inherited = found.get(id(variable), (None, default))
+            found[id(variable)] = variable, declared.get(variable.name, inherited)
+    return found

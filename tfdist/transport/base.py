@@ -1,0 +1,208 @@
+"""What every transport offers, and the bookkeeping that they share."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from tfdist import graph
+from tfdist.errors import UsageError
+from tfdist.overrides import override
+from tfdist.transport.control import Control
+
+
+class Transport:
+    """Moves tensors among a group of workers, eagerly or from inside a graph.
+
+    Every member makes the same calls in the same order, with equal shapes. A subclass supplies
+    the underscored primitives, which see flat tensors: numbers to reduce, or bytes to move. This
+    class itself is the transport of a job with one worker.
+
+    Attributes:
+        members: The job's ranks of the workers in this group.
+        rank: This worker's position among them.
+        timeout: The longest wait for another worker, in seconds.
+        control: The job's control channel, if there is another worker.
+    """
+
+    name = "local"
+    _counting = True
+
+    def __init__(self, rank: int, size: int, timeout: float, control: Control | None) -> None:
+        self.members = tuple(range(size))
+        self.rank = rank
+        self.timeout = timeout
+        self.control = control
+        self._groups: dict[tuple[int, ...], Any] = {self.members: self}
+        with tf.init_scope(), tf.device("CPU:0"):
+            self._bytes_sent = graph.scratch(0, tf.int64)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def bytes_sent(self) -> int:
+        """This worker's payload so far, in all groups. A ring is assumed for collectives."""
+        return int(self._bytes_sent.numpy())
+
+    def allreduce(self, tensor: tf.Tensor, op: str = "sum") -> tf.Tensor:
+        """The `sum`, `min`, `max` or `product` of a 32- or 64-bit tensor over the group."""
+        if self.size == 1:
+            return tensor
+        flat = tf.reshape(tensor, [-1])
+        sent = self._my_share(2 * (self.size - 1) * _byte_count(flat))
+        return _shaped_like(self._in_turn(lambda: self._allreduce(flat, op), sent), tensor)
+
+    def broadcast(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+        """The root's tensor."""
+        if self.size == 1:
+            return tensor
+        data = _to_bytes(tensor)
+        sent = (self.size - 1) * _byte_count(data) if self.rank == root else 0
+        received = self._in_turn(lambda: self._broadcast(data, root), sent)
+        return _shaped_like(_from_bytes(received, tensor.dtype), tensor)
+
+    def allgather(self, tensor: tf.Tensor, sizes: tf.Tensor | None = None) -> tf.Tensor:
+        """All members' elements in one flat tensor. `sizes` counts them, if they differ."""
+        if self.size == 1:
+            return tf.reshape(tensor, [-1])
+        data = _to_bytes(tensor)
+        if sizes is None:
+            counts = tf.fill([self.size], tf.size(data, tf.int64))
+        else:
+            counts = tf.cast(sizes, tf.int64) * tensor.dtype.size
+        sent = (self.size - 1) * self._gathered_bytes(counts)
+        return _from_bytes(self._in_turn(lambda: self._allgather(data, counts), sent), tensor.dtype)
+
+    def alltoall(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Sends the i-th of `size` equal pieces to member i, and returns the pieces received."""
+        if self.size == 1:
+            return tensor
+        data = _to_bytes(tensor)
+        sent = _byte_count(data) // self.size * (self.size - 1)
+        received = self._in_turn(lambda: self._alltoall(data), sent)
+        return _shaped_like(_from_bytes(received, tensor.dtype), tensor)
+
+    def send(self, tensor: tf.Tensor, peer: int, tag: int = 0) -> None:
+        """Starts sending to `peer`, and returns without waiting for the matching `receive`."""
+        self._require_peer(peer)
+        data = _to_bytes(tensor)
+        self._in_turn(lambda: self._send(data, peer, tag), _byte_count(data))
+
+    def receive(
+        self, dtype: tf.DType, shape: Any, peer: int, tag: int = 0
+    ) -> Callable[[], tf.Tensor]:
+        """Starts receiving from `peer`. Call the result, once, to wait for the tensor."""
+        self._require_peer(peer)
+        count = tf.reduce_prod(tf.cast(shape, tf.int64)) * dtype.size
+        ticket = self._in_turn(lambda: self._start_receive(count, peer, tag), 0)
+
+        def wait() -> tf.Tensor:
+            data = self._in_turn(lambda: self._finish_receive(ticket), 0)
+            return tf.reshape(_from_bytes(data, dtype), shape)
+
+        return wait
+
+    def share(self, topic: str, value: Any = None, timeout: float | None = None) -> list[Any]:
+        """Every member's JSON `value`, over the control channel. `topic` names it in errors."""
+        if self.control is None or self.size == 1:
+            return [value]
+        return self.control.share(topic, value, self.members, timeout or self.timeout)
+
+    def group(self, members: Sequence[int]) -> Self:
+        """The transport among some of the job's ranks, all of which ask for it together."""
+        members, me = tuple(members), self.members[self.rank]
+        if members not in self._groups:
+            job = range(max(map(len, self._groups)))
+            if me not in members or len(set(members) & set(job)) != len(members):
+                raise UsageError(
+                    f"A group lists distinct ranks from 0 to {len(job) - 1}, and only its members "
+                    f"use it. Rank {me} was given {list(members)}."
+                )
+            group = copy.copy(self)
+            group.members, group.rank = members, members.index(me)
+            group.share(f"the first collective of group {list(members)}")
+            group._join()
+            self._groups[members] = group
+        return self._groups[members]
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keeps bookkeeping (batch sizes, metrics, stop flags, input) out of `bytes_sent`."""
+        with override(self, "_counting", False):
+            yield
+
+    def _in_turn(self, operation: Callable[[], tf.Tensor], sent: Any) -> tf.Tensor:
+        """Runs `operation` after all earlier ones, and counts its bytes.
+
+        A graph orders only the ops that share a resource. Writing the counter on both sides of
+        each operation chains them all, also across conditionals, loops and nested functions.
+        """
+        before = self._bytes_sent.assign_add(sent if self._counting else 0, read_value=False)
+        if tf.executing_eagerly():
+            return operation()
+        with tf.control_dependencies([before]):
+            result = operation()
+        with tf.control_dependencies([result]):
+            self._bytes_sent.assign_add(0, read_value=False)
+        return result
+
+    def _my_share(self, total: Any) -> Any:
+        return (total + self.size - 1 - self.rank) // self.size
+
+    def _gathered_bytes(self, counts: tf.Tensor) -> tf.Tensor:
+        """What an all-gather of `counts` bytes takes from this worker for each other member."""
+        return counts[self.rank]
+
+    def _require_peer(self, peer: int) -> None:
+        if peer == self.rank or peer not in range(self.size):
+            raise UsageError(f"Rank {self.rank} of {self.size} has no peer {peer!r}.")
+
+    def _join(self) -> None:
+        """Prepares a new group. All its members are here."""
+
+    def _allreduce(self, values: tf.Tensor, op: str) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _broadcast(self, data: tf.Tensor, root: int) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _allgather(self, data: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _send(self, data: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _start_receive(self, count: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _finish_receive(self, ticket: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+
+def _byte_count(flat: tf.Tensor) -> Any:
+    count = flat.shape.num_elements()
+    return (tf.size(flat, tf.int64) if count is None else count) * flat.dtype.size
+
+
+def _to_bytes(tensor: tf.Tensor) -> tf.Tensor:
+    flat = tf.reshape(tensor, [-1])
+    data = tf.cast(flat, tf.uint8) if flat.dtype == tf.bool else tf.bitcast(flat, tf.uint8)
+    return tf.reshape(data, [-1])
+
+
+def _from_bytes(data: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if dtype.size == 1:
+        data = tf.reshape(data, [-1])
+        return tf.cast(data, dtype) if dtype == tf.bool else tf.bitcast(data, dtype)
+    return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
+
+
+def _shaped_like(flat: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(flat, tensor.shape if tensor.shape.is_fully_defined() else tf.shape(tensor))

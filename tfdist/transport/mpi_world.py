@@ -1,0 +1,118 @@
+"""MPI's life in this process: starting it, its control channel, and leaving without a hang."""
+
+import atexit
+import collections
+import contextlib
+import faulthandler
+import json
+import os
+import re
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import mpi4py
+
+from tfdist import cluster
+from tfdist.errors import UsageError
+from tfdist.transport.control import Control
+
+_LEFT = "left"
+
+
+class World(Control):
+    """The running MPI library.
+
+    Attributes:
+        mpi: The `mpi4py.MPI` module.
+        completed: How many collectives this worker has finished, by group.
+    """
+
+    def __init__(self, place: cluster.Cluster, timeout: float) -> None:
+        super().__init__(place.rank)
+        self.mpi, ours = _start(timeout)
+        self.completed: dict[str, int] = collections.defaultdict(int)
+        size = self.mpi.COMM_WORLD.size
+        if size != place.size:
+            raise UsageError(
+                f"The launcher started {place.size} workers, but MPI sees {size}. mpi4py and the "
+                "launcher must come from the same MPI: use `python -m tfdist.launch`, or "
+                "`pip uninstall mpich` so that mpi4py finds the site's library."
+            )
+        self._comm = self.mpi.COMM_WORLD.Dup()
+        self._lock = threading.RLock()
+        self._inbox: dict[tuple[int, str], collections.deque[str]]
+        self._inbox = collections.defaultdict(collections.deque)
+        self._sending: list[Any] = []
+        self._comm.Barrier()
+        _unlink_shared_memory()
+        atexit.register(self._leave, ours)
+
+    def post(self, peer: int, topic: str, text: str) -> None:
+        request = self._comm.Isend(json.dumps([topic, text]).encode(), peer)
+        with self._lock:
+            self._sending.append(request)
+        self._collect()
+
+    def poll(self, peer: int, topic: str) -> str | None:
+        with self._lock:
+            self._collect()
+            waiting = self._inbox[peer, topic]
+            return waiting.popleft() if waiting else None
+
+    def has_left(self, peer: int) -> bool:
+        return self.completed_on_leaving(peer) is not None
+
+    def completed_on_leaving(self, peer: int) -> dict[str, int] | None:
+        """The `completed` of a worker that has exited, or None while it runs."""
+        with self._lock:
+            self._collect()
+            notes = self._inbox[peer, _LEFT]
+            return json.loads(notes[0]) if notes else None
+
+    def _collect(self) -> None:
+        status = self.mpi.Status()
+        with self._lock:
+            self._sending = [request for request in self._sending if not request.Test()]
+            while message := self._comm.Improbe(status=status):
+                data = bytearray(status.Get_count(self.mpi.BYTE))
+                message.Recv(data)
+                topic, text = json.loads(data)
+                self._inbox[status.source, topic].append(text)
+
+    def _leave(self, ours: bool) -> None:
+        # After an uncaught exception the exit status ends the job, and must not wait for anyone.
+        if self.mpi.Is_finalized() or hasattr(sys, "last_value"):
+            return
+        for peer in set(range(self._comm.size)) - {self.rank}:
+            self.post(peer, _LEFT, json.dumps(self.completed))
+        # Other launchers end the job when a worker exits unfinalized. Ours reads exit statuses,
+        # and MPI_Finalize would hold back a failing one for as long as any worker runs.
+        if ours and cluster.LAUNCHED not in os.environ:
+            self.mpi.Finalize()
+
+
+def _start(timeout: float) -> tuple[Any, bool]:
+    """Initializes MPI, unless the program did. Returns the module, and whether we did."""
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=False)
+    from mpi4py import MPI
+
+    if MPI.Is_initialized():
+        return MPI, False
+    # MPI_Init waits for every worker, has no time limit, and holds the interpreter's lock.
+    faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
+    try:
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return MPI, True
+
+
+def _unlink_shared_memory() -> None:
+    """Drops the names of MPICH's segments, now mapped by all: they would outlive a killed job."""
+    with contextlib.suppress(OSError):
+        maps = Path("/proc/self/maps").read_text()
+        for name in set(re.findall(r"/dev/shm/mpich_\S+$", maps, re.MULTILINE)):
+            Path(name).unlink(missing_ok=True)
