@@ -1,0 +1,145 @@
+"""Gradient accumulation: one update, and one exchange, for several batches."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import graph, internals
+from tfdist.collectives import moves
+from tfdist.errors import UsageError, WorkerError, require_count
+from tfdist.optimizers import storage
+from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.update import Proceed
+from tfdist.optimizers.wrapper import Wrapper
+from tfdist.transport import Transport
+
+#: How long a worker that saves a half-filled window waits for the others to do the same.
+_SAVE_SECONDS = 20.0
+
+
+@keras.saving.register_keras_serializable("tfdist")
+class Accumulate(Wrapper):
+    """Updates once for each window of `steps` batches, as if they had been one batch.
+
+    Sums are kept in float32. `iterations`, schedules, weight decay and EMA count updates. Under
+    a tfdist strategy each batch counts by its rows or valid tokens, and a window that the end of
+    the data cuts short is applied at its true weight.
+
+        model.compile(Accumulate(keras.optimizers.Adam(), steps=4), loss)
+
+    Args:
+        inner: A Keras optimizer, or another wrapper.
+        steps: The number of batches in a window.
+
+    Attributes:
+        micro_step: How many batches the open window holds, a variable.
+    """
+
+    SETTINGS = ("steps",)
+
+    def __init__(
+        self, inner: keras.Optimizer | str, steps: int, *, name: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(inner, name, **options)
+        self.steps = require_count("steps", steps)
+        if self.gradient_accumulation_steps:
+            raise UsageError(
+                "The wrapped optimizer has `gradient_accumulation_steps` of its own. Remove it, "
+                "and give Accumulate the whole number of steps."
+            )
+        self.micro_step = self.add_state("micro_step", 0, "int64")
+        self._weight = self.add_state("weight", 0, "float32")
+        vars(self).update(_sums=[], _is_sparse={}, _cargo=tf.zeros([0]), _among=None)
+
+    @property
+    def local_variables(self) -> list[Any]:
+        return [self._weight, *self._sums]
+
+    def build_state(self, variables: list[Any]) -> None:
+        for index, variable in enumerate(variables if self.steps > 1 else ()):
+            dtype = sum_dtype(variable.dtype).name
+            self._sums.append(self.add_state(f"sum_{index}", 0, dtype, tuple(variable.shape)))
+
+    def stage_accumulate(self, gradients: Gradients, proceed: Proceed) -> None:
+        if self.steps == 1:
+            return proceed(gradients)
+        self._note_workers()
+        for variable, term in zip(gradients.variables, gradients.terms(), strict=True):
+            index = internals.variable_index(self, variable)
+            sparse = isinstance(term, tf.IndexedSlices)
+            self._is_sparse[index] = sparse and self._is_sparse.get(index, True)
+            self.assign_add(self._sums[index], term)
+        self._weight.assign_add(gradients.weight)
+        if gradients.cargo.shape != [0]:
+            self._cargo_of(gradients.cargo.shape).assign_add(gradients.cargo)
+        graph.when(self.micro_step.assign_add(1) >= self.steps, lambda: proceed(self._take()))
+
+    def flush(self, outermost: Wrapper) -> None:
+        """Applies a window that is not full. Call it in the replica context."""
+        if self._is_sparse:
+            sequence = outermost.sequence()
+            graph.when(self.micro_step > 0, lambda: sequence.resume("stage_exchange", self._take()))
+
+    def _take(self) -> Gradients:
+        """Returns the window's sums, and opens an empty one."""
+        known, indices = internals.known_variables(self), sorted(self._is_sparse)
+        values = [tf.convert_to_tensor(self._sums[index]) for index in indices]
+        if self._among and self._among.size > 1:
+            pairs = zip(indices, values, strict=True)
+            values = [_touched_rows(v) if self._is_sparse[index] else v for index, v in pairs]
+        weight, cargo = tf.convert_to_tensor(self._weight), tf.convert_to_tensor(self._cargo)
+        for variable in (self.micro_step, self._weight, *(self._sums[i] for i in indices)):
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        if cargo.shape != [0]:
+            self._cargo.assign(tf.zeros_like(cargo))
+        return Gradients([known[index] for index in indices], values, 1.0, weight, cargo)
+
+    def _cargo_of(self, shape: Any) -> tf.Variable:
+        """The cargo's sum. Its length depends on the model, which `build` is not told about."""
+        if self._cargo.shape != shape:
+            vars(self)["_cargo"] = graph.scratch(lambda: tf.zeros(shape))
+        return self._cargo
+
+    def _note_workers(self) -> None:
+        among: Transport | None = getattr(tf.distribute.get_strategy(), "transport", None)
+        vars(self)["_among"] = among or self._among
+
+    def export_state(self) -> dict[str, np.ndarray]:
+        """With a half-filled window this is collective, and gives the sum over the workers."""
+        sums = [tf.convert_to_tensor(v) for v in (self._cargo, *self.local_variables)]
+        filled = int(self.micro_step)
+        if filled and self._among and self._among.size > 1:
+            try:
+                self._among.share("the save", timeout=min(self._among.timeout, _SAVE_SECONDS))
+            except WorkerError as error:
+                raise UsageError(
+                    f"The accumulation window holds {filled} of {self.steps} batches, spread over "
+                    "the workers, so saving is collective: call it on every worker, or between "
+                    f"updates. {error}"
+                ) from None
+            sums = moves.fused(sums, self._among.allreduce)
+        cargo, *sums = (total.numpy() for total in sums)
+        values = [np.int64(filled), *sums] if filled else [np.int64(0)]
+        return {"cargo": cargo, **{str(index): np.asarray(v) for index, v in enumerate(values)}}
+
+    def import_state(self, state: dict[str, np.ndarray]) -> None:
+        self._note_workers()
+        cargo = state.pop("cargo")
+        for variable in self.local_variables:
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        if self._among and self._among.rank > 0:  # the chief takes the sum of all workers
+            state, cargo = {"0": state["0"]}, np.zeros_like(cargo)
+        storage.assign([self.micro_step, *self.local_variables], state, "Accumulate")
+        if cargo.size:
+            self._cargo_of(cargo.shape).assign(cargo)
+        elif self._cargo.shape != [0]:
+            self._cargo.assign(tf.zeros_like(self._cargo))
+
+
+def _touched_rows(total: tf.Tensor) -> tf.IndexedSlices:
+    """The rows that are not all zero, so that the traffic follows the rows that were looked up."""
+    touched = tf.reduce_any(tf.reshape(total, [total.shape[0], -1]) != 0, axis=1)
+    indices = tf.where(touched)[:, 0]
+    return tf.IndexedSlices(tf.gather(total, indices), indices, tf.shape(total, tf.int64))

@@ -1,0 +1,75 @@
+"""The value that passes through the stages of an update."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.collectives import moves
+from tfdist.transport import Transport
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """A weighted sum of gradients. The update is made with `factor * values / weight`.
+
+    Attributes:
+        variables: The variables that have a gradient.
+        values: A tensor or `tf.IndexedSlices` for each.
+        factor: Applied by whichever stage next touches the values, to save a pass over them.
+        weight: What the sum holds, such as rows or valid tokens.
+        cargo: A float32 vector that is summed along with the values; see `part.Cargo`.
+    """
+
+    variables: list[Any]
+    values: list[Any]
+    factor: Any
+    weight: Any
+    cargo: tf.Tensor
+
+    def terms(self) -> list[Any]:
+        """`factor * values`, in at least float32. A factor of 0 also clears NaN."""
+        return [times(value, self.factor) for value in self.values]
+
+    def is_finite(self) -> tf.Tensor:
+        """Whether there is no inf or NaN, either of which survives any sum."""
+        numbers = [getattr(value, "values", value) for value in (*self.values, self.cargo)]
+        sums = [tf.cast(tf.reduce_sum(times(number, 1.0)), tf.float32) for number in numbers]
+        return tf.math.is_finite(tf.add_n(sums))
+
+    def summed_over(self, among: Transport, bucket_bytes: int) -> "Gradients":
+        """The sum over the workers. Dense values, weight and cargo share one message."""
+        if among.size == 1:
+            return self
+        terms = self.terms()
+        dense = [term for term in terms if not isinstance(term, tf.IndexedSlices)]
+        weight, cargo, *totals = moves.fused(
+            [tf.cast(self.weight, tf.float32), self.cargo, *dense], among.allreduce, bucket_bytes
+        )
+        values = [
+            moves.sum_slices(among, term) if isinstance(term, tf.IndexedSlices) else totals.pop(0)
+            for term in terms
+        ]
+        return Gradients(self.variables, values, 1.0, weight, cargo)
+
+
+def sum_dtype(dtype: Any) -> tf.DType:
+    """The dtype in which gradients of `dtype` are added."""
+    return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
+
+
+def times(value: Any, factor: Any) -> Any:
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(times(value.values, factor), value.indices, value.dense_shape)
+    value = tf.cast(value, sum_dtype(value.dtype))
+    if isinstance(factor, float) and factor == 1:
+        return value
+    return tf.math.multiply_no_nan(value, tf.cast(factor, value.dtype))
+
+
+def dense(value: Any, variable: Any) -> tf.Tensor:
+    """A gradient with its repeated rows added up, as a non-linear optimizer needs it."""
+    if not isinstance(value, tf.IndexedSlices):
+        return value
+    rows = tf.math.unsorted_segment_sum(value.values, value.indices, variable.shape[0])
+    return tf.ensure_shape(rows, variable.shape)

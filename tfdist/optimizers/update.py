@@ -1,0 +1,160 @@
+"""The one sequence that every update follows, whatever the wrappers and their nesting.
+
+    unscale -> accumulate -> exchange -> guard -> update
+
+Each stage has one owner: the wrapper that overrides it, or else `Stages` itself. Clipping and
+weight decay belong to the innermost Keras optimizer, which sees the whole, finite gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals, part
+from tfdist.errors import UsageError
+from tfdist.optimizers.gradients import Gradients, dense, times
+
+Proceed = Callable[[Gradients], None]
+
+STAGES = ("stage_unscale", "stage_accumulate", "stage_exchange", "stage_guard", "stage_update")
+
+#: From this many weights on, XLA's fused update repays the second that it takes to compile.
+_COMPILE_FROM_WEIGHTS = 50_000
+
+
+class Stages:
+    """The stages as they are without any wrapper. Each hands on by calling `proceed`, or not."""
+
+    def stage_unscale(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Undoes whatever `scale_loss` did."""
+        proceed(gradients)
+
+    def stage_accumulate(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Proceeds once for each update, with the sum of its micro-batches."""
+        proceed(gradients)
+
+    def stage_exchange(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Sums over the workers that share this update."""
+        strategy = tf.distribute.get_strategy()
+        proceed(strategy.exchange(gradients) if _is_ours(strategy) else gradients)
+
+    def stage_guard(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Decides whether to update. All workers hold the same sum, and so decide the same."""
+        proceed(gradients)
+
+    def stage_update(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Proceeds to change the weights. A periodic exchange belongs after that."""
+        proceed(gradients)
+
+    def owns(self, stage: str) -> bool:
+        return getattr(type(self), stage) is not getattr(Stages, stage)
+
+
+class Update:
+    """The sequence for one optimizer.
+
+    Args:
+        wrappers: The wrappers around `optimizer`, in any order.
+        optimizer: A plain Keras optimizer.
+        apply: Its stock `apply`, where the method has been hooked.
+    """
+
+    def __init__(
+        self,
+        wrappers: Sequence[Stages],
+        optimizer: keras.Optimizer,
+        apply: Callable[..., Any] | None = None,
+    ) -> None:
+        self.wrappers = wrappers
+        self._optimizer = optimizer
+        self._apply = apply or optimizer.apply
+
+    def run(self, values: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Takes one replica's gradients for one batch. Call it in a replica context."""
+        strategy, context = tf.distribute.get_strategy(), tf.distribute.get_replica_context()
+        if context is None:
+            raise UsageError("Apply gradients inside `strategy.run`, not directly in the scope.")
+        if len(values) != len(variables):
+            raise UsageError(f"There are {len(values)} gradients for {len(variables)} variables.")
+        variables = [v for v, value in zip(variables, values, strict=True) if value is not None]
+        values = [_as_gradient(value) for value in values if value is not None]
+        if not values:
+            raise UsageError("No gradients provided for any variable.")
+
+        if _is_ours(strategy) or not tf.distribute.has_strategy():
+            return self.resume(STAGES[0], _weighted(strategy, variables, values))
+
+        # Stock strategies cannot communicate inside a conditional. Sum first, then decide once.
+        def decide(_: Any, totals: Any) -> None:
+            totals = strategy.experimental_local_results(totals)[0]
+            self.resume(STAGES[0], _weighted(strategy, variables, list(totals)))
+
+        values = [dense(times(g, 1.0), v) for g, v in zip(values, variables, strict=True)]
+        context.merge_call(decide, args=(context.all_reduce("sum", values),))
+
+    def resume(self, stage: str, gradients: Gradients) -> None:
+        """Runs the sequence from `stage` on."""
+        later = STAGES[STAGES.index(stage) + 1 :]
+        owner = next((wrapper for wrapper in self.wrappers if wrapper.owns(stage)), Stages())
+        proceed = (lambda g: self.resume(later[0], g)) if later else self._change_weights
+        getattr(owner, stage)(gradients, proceed)
+
+    def _change_weights(self, gradients: Gradients) -> None:
+        strategy, variables = tf.distribute.get_strategy(), gradients.variables
+
+        def step(values: list[tf.Tensor], factor: tf.Tensor) -> None:
+            pairs = zip(values, variables, strict=True)
+            self._apply([tf.cast(times(value, factor), v.dtype) for value, v in pairs], variables)
+
+        values = [dense(times(g, 1.0), v) for g, v in zip(gradients.values, variables, strict=True)]
+        factor = tf.math.divide_no_nan(
+            tf.cast(gradients.factor, tf.float32), tf.cast(gradients.weight, tf.float32)
+        )
+        if _is_ours(strategy):
+            if _gains_from_xla(self._optimizer, variables):
+                step = tf.function(step, jit_compile=True, autograph=False)
+            # Outside the replica context, Keras does not sum the gradients again.
+            tf.distribute.get_replica_context().merge_call(lambda _: step(values, factor))
+        elif tf.distribute.has_strategy():
+            with internals.without_all_reduce(self._optimizer):
+                strategy.extended.call_for_each_replica(lambda: step(values, factor))
+        else:
+            step(values, factor)
+        if (here := part.current()) and here.cargo:
+            here.cargo.unload(gradients.cargo)
+
+
+def _weighted(strategy: Any, variables: list[Any], values: list[Any]) -> Gradients:
+    here = part.current()
+    if here is None:
+        # In a user's own loop replicas add up and batches are averaged: a batch weighs 1 in all.
+        weight = float(strategy.is_chief) if _is_ours(strategy) else 1.0
+        return Gradients(variables, values, 1.0, weight, tf.zeros([0]))
+    cargo = here.cargo.load() if here.cargo else tf.zeros([0])
+    return Gradients(variables, values, here.factor, here.weight, cargo)
+
+
+def _as_gradient(value: Any) -> Any:
+    return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
+
+
+def _is_ours(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy.extended, internals.SingleReplicaExtended)
+
+
+def _gains_from_xla(optimizer: keras.Optimizer, variables: list[Any]) -> bool:
+    """Whether to compile the update. A user's own code in it might not compile, so it is not."""
+
+    def is_known(thing: Any) -> bool:
+        return type(thing).__module__.partition(".")[0] in ("keras", "tfdist")
+
+    return (
+        tf.inside_function()
+        and sum(variable.shape.num_elements() for variable in variables) >= _COMPILE_FROM_WEIGHTS
+        and not hasattr(optimizer, "optimizers")
+        and is_known(optimizer)
+        and is_known(internals.rate_source(optimizer))
+        and all(v.constraint is None or is_known(v.constraint) for v in variables)
+    )

@@ -1,0 +1,250 @@
+"""The base class that makes a wrapper a whole Keras optimizer."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import cluster, internals
+from tfdist.errors import UsageError
+from tfdist.optimizers import storage
+from tfdist.optimizers.update import STAGES, Stages, Update
+
+#: Options of every Keras optimizer. The innermost one holds and applies them.
+_OPTIONS = (
+    "clipnorm",
+    "clipvalue",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "global_clipnorm",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+    "use_ema",
+    "weight_decay",
+)
+
+
+class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
+    """An optimizer around another. A subclass overrides the `Stages` that it owns.
+
+    The Keras base class is there for `compile`, which puts a loss scale of its own around the
+    optimizer of a `mixed_float16` model unless the outermost one is of that class. None of its
+    behaviour is kept.
+
+    Attributes:
+        inner: The wrapped optimizer. Public attributes that a wrapper lacks are read from it.
+    """
+
+    #: The constructor's arguments, each kept in an attribute of the same name.
+    SETTINGS: tuple[str, ...] = ()
+
+    def __init__(
+        self, inner: keras.Optimizer | str, name: str | None = None, **options: Any
+    ) -> None:
+        kind = type(self).__name__
+        if options:
+            raise UsageError(
+                f"{kind} has no argument {', '.join(map(repr, options))}. Learning rate, clipping, "
+                "weight decay and EMA are set on the optimizer that it wraps."
+            )
+        inner = keras.optimizers.get(inner) if isinstance(inner, str) else inner
+        self._check_nesting(inner)
+        keras.Optimizer.__init__(self, learning_rate=0.0, name=name)
+        for option in _OPTIONS:
+            del vars(self)[option]
+        self.inner = inner
+        vars(self).update(_state=[], _restore_when_built=None)
+
+    def _check_nesting(self, inner: Any) -> None:
+        kind = type(self).__name__
+        if not isinstance(inner, keras.Optimizer):
+            raise UsageError(f"{kind} wraps a Keras optimizer, not {inner!r}.")
+        if isinstance(inner, keras.optimizers.LossScaleOptimizer) and not isinstance(
+            inner, Wrapper
+        ):
+            raise UsageError(
+                f"{kind} cannot wrap Keras's LossScaleOptimizer. Use tfdist.optimizers.LossScale."
+            )
+        for other in wrappers(inner):
+            if any(self.owns(stage) and other.owns(stage) for stage in STAGES):
+                raise UsageError(
+                    f"{kind} cannot wrap an optimizer that has {type(other).__name__} already: "
+                    "the same work would be done twice. Keep one of them."
+                )
+
+    @property
+    def inner_optimizer(self) -> keras.Optimizer:
+        """The plain Keras optimizer at the centre. Keras's callbacks look for it by this name."""
+        return wrappers(self)[-1].inner
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.inner.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self.inner.learning_rate = value
+
+    @property
+    def iterations(self) -> Any:
+        """The number of updates applied. The learning-rate schedule reads this one."""
+        return self.inner.iterations
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*self._state, *self.inner.variables]
+
+    @property
+    def local_variables(self) -> list[Any]:
+        """Those of this wrapper's own variables that differ between workers."""
+        return []
+
+    def add_state(self, name: str, value: Any, dtype: str, shape: Any = ()) -> keras.Variable:
+        """A saved variable that starts at `value` everywhere."""
+        variable = self.add_variable(
+            shape, keras.initializers.Constant(value), dtype, "only_first_replica", name=name
+        )
+        self._state.append(variable)
+        return variable
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
+            raise UsageError(f"{type(self).__name__} does not support float8 layers.")
+        for optimizer in (self, self.inner):
+            if tf.distribute.has_strategy():
+                internals.move_optimizer(optimizer, tf.distribute.get_strategy())
+        if not self.inner.built:
+            with keras.name_scope(self.inner.name, caller=self.inner):
+                self.inner.build(variables)
+        self.build_state(variables)
+        internals.register_variables(self, variables)
+        if self._restore_when_built is not None:
+            with tf.init_scope():
+                storage.restore(self, vars(self).pop("_restore_when_built"))
+            vars(self)["_restore_when_built"] = None
+
+    def build_state(self, variables: list[Any]) -> None:
+        """Creates whatever the wrapper keeps for each of the model's variables."""
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self.inner.scale_loss(loss)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        if len(grads) == 0:
+            return
+        if not tf.distribute.has_strategy():
+            self._warn_of_missing_scope()
+        variables = variables_to_update(self, trainable_variables)
+        self.sequence().run(grads, variables)
+
+    def apply_gradients(self, grads_and_vars: Any) -> Any:
+        super().apply_gradients(grads_and_vars)
+        return self.iterations
+
+    def sequence(self) -> Update:
+        return Update(wrappers(self), self.inner_optimizer)
+
+    def _warn_of_missing_scope(self) -> None:
+        if cluster.detect().size > 1:
+            warnings.warn(
+                "This worker is training alone: its optimizer runs outside any strategy. Build "
+                "and compile the model inside `with strategy.scope():`.",
+                stacklevel=1,
+            )
+        # In a scope, `compile` adds the loss scale that is missing here.
+        float16 = keras.config.dtype_policy().name == "mixed_float16"
+        if float16 and not any(wrapper.owns("stage_unscale") for wrapper in wrappers(self)):
+            warnings.warn(
+                f"Keras adds no loss scale around {type(self).__name__}, so small float16 "
+                "gradients will vanish. Wrap the optimizer in tfdist.optimizers.LossScale.",
+                stacklevel=1,
+            )
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        self.inner.finalize_variable_values(var_list)
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        if len(weights) != len(self.variables):
+            raise UsageError(
+                f"{type(self).__name__} has {len(self.variables)} variables, and was given "
+                f"{len(weights)}. Call `build` on the model's trainable variables first."
+            )
+        for variable, weight in zip(self.variables, weights, strict=True):
+            variable.assign(weight)
+
+    def export_state(self) -> dict[str, np.ndarray]:
+        """This wrapper's own state, in a form that does not depend on the layout."""
+        return {str(index): variable.numpy() for index, variable in enumerate(self._state)}
+
+    def import_state(self, state: dict[str, np.ndarray]) -> None:
+        storage.assign(self._state, state, type(self).__name__)
+
+    def save_own_variables(self, store: Any) -> None:
+        for key, value in storage.export(self).items():
+            store[key] = value
+
+    def load_own_variables(self, store: Any) -> None:
+        saved = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
+        if self.built:
+            storage.restore(self, saved)
+        else:  # as after `compile` and `load_weights`; Keras's own optimizers drop their state
+            vars(self)["_restore_when_built"] = saved
+
+    def get_config(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in self.SETTINGS}
+        return {"name": self.name, "inner": keras.optimizers.serialize(self.inner), **settings}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        inner = keras.optimizers.deserialize(config["inner"], custom_objects)
+        return cls(**{**config, "inner": inner})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "inner" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS and "inner" in vars(self):
+            setattr(self.inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        # Keras saves every optimizer that it finds among the attributes. Ours saves its inner one.
+        return [name for name in super().__dir__() if name not in ("inner", "inner_optimizer")]
+
+
+W = TypeVar("W", bound=Wrapper)
+
+
+def wrappers(optimizer: Any) -> list[Wrapper]:
+    """The wrappers that make up `optimizer`, outermost first."""
+    return [optimizer, *wrappers(optimizer.inner)] if isinstance(optimizer, Wrapper) else []
+
+
+def find(optimizer: Any, kind: type[W]) -> W | None:
+    return next((wrapper for wrapper in wrappers(optimizer) if isinstance(wrapper, kind)), None)
+
+
+def variables_to_update(optimizer: keras.Optimizer, given: Sequence[Any] | None) -> list[Any]:
+    """The variables of a call to `apply`. Builds the optimizer at its first call, as Keras does."""
+    if given is None and not optimizer.built:
+        raise UsageError("Pass the variables to `apply`, or call `optimizer.build` first.")
+    if given is None:
+        return internals.known_variables(optimizer)
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(list(given))
+        optimizer.built = True
+    return list(given)
