@@ -1,0 +1,71 @@
+"""Batches as nests of tensors: their rows, and the part of them that falls to a worker."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfdist.errors import UsageError
+
+_WITH_ROWS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+class Batch(NamedTuple):
+    """One worker's part of a batch.
+
+    Attributes:
+        data: Its rows, which may be none.
+        total_rows: The rows of all workers' parts, as a float32.
+    """
+
+    data: Any
+    total_rows: tf.Tensor
+
+    @property
+    def rows(self) -> Any:
+        return count_rows(self.data)
+
+
+def count_rows(data: Any) -> Any:
+    """The rows of a batch: a number where it is known in advance, or else a tensor."""
+    first = next(leaf for leaf in tf.nest.flatten(data) if isinstance(leaf, _WITH_ROWS))
+    if first.shape[0] is not None:
+        return first.shape[0]
+    return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+
+
+def without_optionals(data: Any) -> Any:
+    """Keras passes a missing input through `tf.data` as an empty optional. Makes it None again."""
+    return tf.nest.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
+    )
+
+
+def part_of(data: Any, rank: int, size: int) -> Batch:
+    """Splits a global batch into runs of rows, in rank order, the first ones a row longer."""
+    rows = count_rows(data)
+    total = tf.cast(rows, tf.float32)
+    if size == 1:
+        return Batch(data, total)
+    start, stop = ((rows * worker + size - 1) // size for worker in (rank, rank + 1))
+    return Batch(take_rows(data, start, stop), total)
+
+
+def take_rows(data: Any, start: Any, stop: Any) -> Any:
+    def take(leaf: Any) -> Any:
+        if not isinstance(leaf, _WITH_ROWS):
+            return leaf
+        if leaf.shape.rank == 0:
+            raise UsageError("The data holds scalars, not batches. Call `.batch(size)` on it.")
+        if isinstance(leaf, tf.SparseTensor):
+            corner = [start] + [0] * (leaf.shape.rank - 1)
+            extent = tf.concat([[tf.cast(stop - start, tf.int64)], leaf.dense_shape[1:]], 0)
+            taken = tf.sparse.slice(leaf, tf.cast(corner, tf.int64), extent)
+            taken.set_shape([None, *leaf.shape[1:]])
+            return taken
+        taken = leaf[start:stop]
+        if isinstance(taken, tf.Tensor) and taken.shape[0] == 0 and tf.inside_function():
+            # Keras leaves a loss unreduced if it knows that there are no rows.
+            return tf.compat.v1.placeholder_with_default(taken, [None, *leaf.shape[1:]])
+        return taken
+
+    return tf.nest.map_structure(take, data)

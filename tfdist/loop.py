@@ -1,0 +1,302 @@
+"""`tfdist.fit`: training and evaluation in one graph, with Python only between blocks of steps."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import cluster, graph, internals
+from tfdist.collectives import moves
+from tfdist.errors import UsageError, require_count
+from tfdist.step import Step
+from tfdist.strategies import DataParallelStrategy
+from tfdist.strategies.adoption import Adoption, adopt, adoption_of
+from tfdist.strategies.callbacks import for_worker
+from tfdist.strategies.dataset import DistributedDataset
+
+
+def fit(
+    model: keras.Model,
+    data: Any,
+    *,
+    steps: int,
+    validation_data: Any = None,
+    eval_every: int | None = None,
+    steps_per_call: int = 100,
+    callbacks: Any = None,
+) -> keras.callbacks.History:
+    """Trains a compiled model for `steps` updates, and evaluates it on the way.
+
+    Args:
+        model: A Keras model, made or compiled in a strategy's scope if there are several workers.
+        data: Global batches (a `tf.data.Dataset`, a `PyDataset` or a generator), or the result of
+            `strategy.distribute_datasets_from_function`. Finite data starts again after its last
+            window, which may be short.
+        steps: The number of updates, skipped ones included.
+        validation_data: Finite data of the same kinds, or a tuple of arrays.
+        eval_every: The updates between evaluations. There is always one at the end.
+        steps_per_call: The most updates between two returns to Python. It changes no result.
+        callbacks: Keras callbacks. To them a call is a batch, and the stretch up to an evaluation
+            is an epoch. With callbacks, a call also ends at each evaluation.
+
+    Returns:
+        A `History` with one entry for each evaluation, whose training values cover the updates
+        since the one before. Its lists `steps`, `validation_rows` and `validation_seconds` say
+        when each evaluation took place, and what it covered and cost.
+    """
+    steps = require_count("steps", steps)
+    period = steps if eval_every is None else require_count("eval_every", eval_every)
+    steps_per_call = require_count("steps_per_call", steps_per_call)
+    if isinstance(data, (tuple, list, dict, np.ndarray)) or tf.is_tensor(data):
+        raise UsageError(
+            "`data` must give batches. For arrays, pass "
+            "`tf.data.Dataset.from_tensor_slices((x, y)).batch(size)`."
+        )
+    adoption = _adoption(model)
+    train = _distributed(adoption, data)
+    validation = None if validation_data is None else _distributed(adoption, validation_data)
+    if validation and validation.cardinality == tf.data.INFINITE_CARDINALITY:
+        raise UsageError("`validation_data` never ends. Remove its `.repeat()`, or add `.take(n)`.")
+    adoption.build(train.element_spec)
+
+    given = keras.tree.flatten(callbacks or [])
+    mine = [steps, period, steps_per_call, bool(given), any(map(_prepares_evaluation, given))]
+    everyone = adoption.strategy.transport.share("tfdist.fit", mine)
+    if any(theirs[:3] != mine[:3] for theirs in everyone):
+        raise UsageError(
+            "`steps`, `eval_every` and `steps_per_call` must be the same on all workers, but are "
+            f"{[theirs[:3] for theirs in everyone]}."
+        )
+    watched, prepared = (any(theirs[i] for theirs in everyone) for i in (3, 4))
+
+    with for_worker(adoption, given) as own:
+        hooks = keras.callbacks.CallbackList(
+            own, add_history=True, model=model, verbose=0, epochs=-(-steps // period), steps=period
+        )
+        with internals.synchronous(hooks):
+            run = _Run(model, _Graph(adoption, train, validation), hooks, period, prepared)
+            return run.train(_plan(steps, period, steps_per_call, watched))
+
+
+class _Segment(NamedTuple):
+    """Some updates, and perhaps the evaluation that ends an epoch."""
+
+    updates: int
+    evaluates: bool
+
+
+def _plan(steps: int, period: int, per_call: int, watched: bool) -> Iterator[list[_Segment]]:
+    """The segments of each call. Callbacks must see the weights that an evaluation saw."""
+    done, call = 0, []
+    while done < steps:
+        end = min(steps, (done // period + 1) * period, (done // per_call + 1) * per_call)
+        call.append(_Segment(end - done, end % period == 0 or end == steps))
+        done = end
+        if watched or end % per_call == 0 or end == steps:
+            yield call
+            call = []
+
+
+class _Outcome(NamedTuple):
+    training: dict[str, Any]
+    validation: dict[str, Any]
+    rows: int
+    seconds: float
+
+
+class _Graph:
+    """The one traced function. Its argument is a list of segments."""
+
+    def __init__(
+        self, adoption: Adoption, train: DistributedDataset, validation: DistributedDataset | None
+    ) -> None:
+        self.validates = validation is not None
+        self._step: Step = adoption.step
+        self._train, self._validation = train, validation
+        self._train_parts = iter(train)
+        self._validation_parts = iter(validation) if validation else None
+        self._shapes: dict[bool, dict[str, tf.TensorShape]] = {False: {}, True: {}}
+        self._call = adoption.traced(self._run, [tf.TensorSpec([None, 2], tf.int64)])
+
+    def prepare(self) -> None:
+        """Traces and optimizes the graph, so that the first call takes no longer than others."""
+        self([_Segment(0, False)])
+
+    def __call__(self, segments: list[_Segment]) -> list[_Outcome]:
+        numbers = iter(self._call(tf.constant(np.array(segments, np.int64))).numpy().tolist())
+
+        def logs(testing: bool) -> dict[str, Any]:
+            return {
+                name: np.fromiter(numbers, float, shape.num_elements()).reshape(shape).tolist()
+                for name, shape in self._shapes[testing].items()
+            }
+
+        return [
+            _Outcome(logs(False), logs(True), int(next(numbers)), next(numbers))
+            if segment.evaluates and self.validates
+            else _Outcome(logs(False), {}, 0, 0.0)
+            for segment in segments
+        ]
+
+    def _run(self, segments: tf.Tensor) -> tf.Tensor:
+        def run(index: tf.Tensor, results: tf.TensorArray) -> Any:
+            updates, evaluates = tf.unstack(segments[index])
+            graph.loop(lambda n: n < updates, self._update, tf.constant(0, tf.int64))
+            training = self._packed(self._step.training.read(), testing=False)
+            validation = tf.cond(evaluates > 0, self._end_epoch, lambda: tf.zeros([0], tf.float64))
+            return index + 1, results.write(index, tf.concat([training, validation], 0))
+
+        count = tf.shape(segments)[0]
+        results = tf.TensorArray(tf.float64, count, infer_shape=False, element_shape=[None])
+        return graph.loop(lambda index, _: index < count, run, 0, results)[1].concat()
+
+    def _update(self, done: tf.Tensor) -> tuple[tf.Tensor]:
+        step, endless = self._step, self._train.cardinality == tf.data.INFINITE_CARDINALITY
+
+        def restart(misses: tf.Tensor) -> None:
+            error = UsageError("`data` gave no batch. If it is a generator, make it repeat.")
+            graph.require(misses == 0, error)
+            step.flush()
+            internals.restart(self._train_parts.source, self._train.source)
+
+        def turn(_: tf.Tensor, misses: tf.Tensor) -> Any:
+            present = self._train_parts.deal(step.train)
+            between = tf.convert_to_tensor(step.is_between_updates)
+            if not endless:
+                graph.when(~present, lambda: restart(misses))
+            # The update is made when a batch fills the window, or the data ends inside one.
+            return present == between, misses + tf.cast(~present, tf.int32)
+
+        if endless and step.is_between_updates is True:
+            self._train_parts.deal(step.train)
+        else:
+            graph.loop(lambda made, _: ~made, turn, tf.constant(False), tf.constant(0))
+        return (done + 1,)
+
+    def _end_epoch(self) -> tf.Tensor:
+        self._step.reset_metrics()
+        parts, validation = self._validation_parts, self._validation
+        if parts is None or validation is None:
+            return tf.zeros([0], tf.float64)
+
+        def turn(_: tf.Tensor, rows: tf.Tensor) -> Any:
+            present, part = parts.peek()
+
+            def test() -> tf.Tensor:
+                self._step.test(batch := part())
+                return rows + tf.cast(batch.total_rows, tf.float64)
+
+            return present, tf.cond(present, test, lambda: rows)
+
+        start = tf.timestamp()
+        with tf.control_dependencies([start]):
+            internals.restart(parts.source, validation.source)
+        _, rows = graph.loop(lambda more, _: more, turn, True, tf.constant(0, tf.float64))
+        error = UsageError("`validation_data` gave no batch. A generator can be read only once.")
+        graph.require(rows > 0, error)
+        logs = self._packed(self._step.testing.read(), testing=True)
+        with tf.control_dependencies([logs]):
+            seconds = tf.timestamp() - start
+        self._step.reset_metrics()
+        return tf.concat([logs, [rows, seconds]], 0)
+
+    def _packed(self, logs: dict[str, tf.Tensor], testing: bool) -> tf.Tensor:
+        logs = dict(sorted(logs.items()))
+        self._shapes[testing] = {name: value.shape for name, value in logs.items()}
+        values = [tf.cast(value, tf.float64) for value in logs.values()]
+        return moves.pack([tf.zeros([0], tf.float64), *values])
+
+
+class _Run:
+    """The Python around the graph: callbacks and the history."""
+
+    def __init__(
+        self, model: keras.Model, run: _Graph, hooks: Any, period: int, prepared: bool
+    ) -> None:
+        self._model, self._graph, self._hooks = model, run, hooks
+        self._period = period
+        self._prepared = prepared and run.validates
+        self._history = model.history
+        self._history.steps, self._history.validation_rows = [], []
+        self._history.validation_seconds = []
+        self._done = 0
+        self._logs: dict[str, Any] = {}
+
+    def train(self, plan: Iterator[list[_Segment]]) -> keras.callbacks.History:
+        self._model.stop_training = False
+        self._hooks.on_train_begin()
+        self._model.reset_metrics()
+        self._graph.prepare()
+        for segments in plan:
+            self._call(segments)
+            if self._model.stop_training:
+                break
+        self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        self._hooks.on_train_end(self._logs)
+        return self._history
+
+    def _call(self, segments: list[_Segment]) -> None:
+        """Runs one call. Where it has several segments, no callback is watching."""
+        self._begin_batch()
+        # A callback that prepares for evaluation, by swapping weights, needs Python before it.
+        inside = [_Segment(s.updates, s.evaluates and not self._prepared) for s in segments]
+        for index, outcome in enumerate(self._graph(inside)):
+            if index:
+                self._begin_batch()
+            self._done += inside[index].updates
+            if inside[index].evaluates:
+                self._record(outcome)
+            self._hooks.on_train_batch_end((self._done - 1) % self._period, outcome.training)
+            if inside[index].evaluates:
+                self._end_epoch(outcome)
+            elif segments[index].evaluates or self._model.stop_training:
+                self._end_epoch(None)
+
+    def _begin_batch(self) -> None:
+        epoch, batch = divmod(self._done, self._period)
+        if batch == 0:
+            self._hooks.on_epoch_begin(epoch)
+        self._hooks.on_train_batch_begin(batch)
+
+    def _record(self, outcome: _Outcome) -> None:
+        self._history.steps.append(self._done)
+        self._history.validation_rows.append(outcome.rows)
+        self._history.validation_seconds.append(outcome.seconds)
+
+    def _end_epoch(self, outcome: _Outcome | None) -> None:
+        if self._graph.validates:
+            self._hooks.on_test_begin()
+        if outcome is None:
+            (outcome,) = self._graph([_Segment(0, True)])
+            self._record(outcome)
+        if self._graph.validates:
+            self._hooks.on_test_end(outcome.validation)
+        self._logs = outcome.training | {f"val_{k}": v for k, v in outcome.validation.items()}
+        self._hooks.on_epoch_end((self._done - 1) // self._period, self._logs)
+
+
+def _adoption(model: keras.Model) -> Adoption:
+    if not isinstance(model, keras.Model) or not model.compiled or model.optimizer is None:
+        raise UsageError("`model` must be a Keras model. Call its `compile`, with an optimizer.")
+    if adoption := adoption_of(model):
+        return adoption
+    if cluster.detect().size > 1 or model.distribute_strategy.num_replicas_in_sync > 1:
+        raise UsageError(
+            "This model belongs to no tfdist strategy. Build and compile it inside "
+            "`with tfdist.DataParallelStrategy().scope():`."
+        )
+    return adopt(model, DataParallelStrategy())
+
+
+def _distributed(adoption: Adoption, data: Any) -> DistributedDataset:
+    if isinstance(data, DistributedDataset):
+        return data
+    dataset = internals.as_dataset(*keras.utils.unpack_x_y_sample_weight(data))
+    return adoption.strategy.experimental_distribute_dataset(dataset)
+
+
+def _prepares_evaluation(callback: Any) -> bool:
+    stock = keras.callbacks.Callback.on_test_begin
+    return getattr(callback.on_test_begin, "__func__", None) is not stock

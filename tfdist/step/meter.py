@@ -1,0 +1,137 @@
+"""Makes the logs of a step those that one device would have given."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import graph, internals
+from tfdist.collectives import moves
+from tfdist.collectives.state import reduce_states
+from tfdist.overrides import override
+from tfdist.step.weighing import Term, Weighing
+from tfdist.transport import Transport
+
+
+class Meter:
+    """The metrics of a model's training steps, or of its evaluation steps.
+
+    Each worker keeps the states of its own rows, and `read` reduces them. That is exact for
+    whatever adds up row by row. A `Mean` that is given one scalar a batch, as the loss is, needs
+    more: the parts are weighted by their `Term`, and `close` brings their sum to the weight that
+    the whole batch would have had.
+    """
+
+    def __init__(self, model: keras.Model, among: Transport) -> None:
+        self._model = model
+        self._among = among
+        self._metrics = list({id(m): m for m in _leaves(model.metrics)}.values())
+        self.variables = list({id(v): v for m in self._metrics for v in m.variables}.values())
+        self._sources: dict[str, Callable[[], tf.Tensor]] = {}
+        self._plain: dict[str, tf.Variable] = {}
+        self._to_close: dict[int, tuple[Any, str, bool]] = {}
+
+    def observe(self, weighing: Weighing, step: Callable[[], Any]) -> None:
+        """Runs the model's step, and notes where each value in its logs came from."""
+        results: dict[int, tuple[tf.Tensor, Callable[[], tf.Tensor]]] = {}
+        with contextlib.ExitStack() as stack:
+            for metric in self._metrics:
+                update = functools.partial(self._update, weighing, metric, metric.update_state)
+                result = functools.partial(_result, results, metric.result)
+                stack.enter_context(override(metric, "update_state", update))
+                stack.enter_context(override(metric, "result", result))
+            logs = step()
+        for name, value in _flat(logs or {}):
+            if id(value) in results:
+                self._sources[name] = results[id(value)][1]
+            else:
+                self._keep_plain(name, value, weighing.term_of(name))
+
+    def _update(
+        self, weighing: Weighing, metric: Any, stock: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if type(metric).update_state is keras.metrics.Mean.update_state:
+            return self._update_mean(weighing, metric, stock, *args, **kwargs)
+        with weighing.paused():
+            return stock(*args, **kwargs)
+
+    def _update_mean(
+        self, weighing: Weighing, metric: Any, stock: Any, values: Any, sample_weight: Any = None
+    ) -> Any:
+        _, *of_outputs = trackers = internals.loss_trackers(self._model)
+        is_scalar = tf.convert_to_tensor(values).shape.rank == 0
+        if not is_scalar or (sample_weight is not None and metric not in trackers):
+            return stock(values, sample_weight)
+        term = weighing.latest if metric in of_outputs else weighing.term_of(metric.name)
+        factor, weight = (tf.cast(number, metric.dtype) for number in (term.factor, term.weight))
+        metric.total.value.assign_add(
+            tf.math.multiply_no_nan(tf.cast(values, metric.dtype), factor)
+        )
+        metric.count.value.assign_add(weight)
+        if term.kind != "rows" or sample_weight is None:
+            self._to_close[id(metric)] = metric, term.kind, sample_weight is not None
+
+    def _keep_plain(self, name: str, value: Any, term: Term) -> None:
+        """A value that is no metric's result is logged as its mean over the latest batch."""
+        if name not in self._plain:
+            self._plain[name] = graph.scratch([0.0, 0.0])
+        mean = tf.reduce_mean(tf.cast(value, tf.float32))
+        self._plain[name].assign([tf.math.multiply_no_nan(mean, term.factor), term.weight])
+        self._sources[name] = functools.partial(self._read_plain, self._plain[name])
+
+    def _read_plain(self, variable: tf.Variable) -> tf.Tensor:
+        return tf.math.divide_no_nan(*tf.unstack(self._among.allreduce(variable.read_value())))
+
+    @property
+    def needs_closing(self) -> bool:
+        return bool(self._to_close)
+
+    def close(self, before: Mapping[int, Any], rows: Any) -> None:
+        """Ends a batch of `rows` rows in all. `before` has the states at its start, by `id`."""
+        counted = {
+            key: tf.cast(metric.count - before[id(metric.count)], tf.float32)
+            for key, (metric, kind, _) in self._to_close.items()
+            if kind == "count"
+        }
+        with self._among.uncounted():
+            totals = dict(
+                zip(counted, moves.fused([*counted.values()], self._among.allreduce), strict=True)
+            )
+        for key, (metric, kind, by_rows) in self._to_close.items():
+            held = totals[key] if kind == "count" else rows if kind == "rows" else 1.0
+            scale = tf.cast(tf.math.divide_no_nan(rows if by_rows else 1.0, held), metric.dtype)
+            for variable in (metric.total, metric.count):
+                start = before[id(variable)]
+                variable.assign(start + (variable - start) * scale)
+
+    def read(self, keep: bool = False) -> dict[str, tf.Tensor]:
+        """The logs over all workers. With `keep`, every worker's metrics hold them afterwards."""
+        with self._among.uncounted():
+            states = reduce_states(self._among, self._metrics)
+            with keras.StatelessScope(states):
+                logs = {name: tf.convert_to_tensor(read()) for name, read in self._sources.items()}
+        for variable, value in states if keep else ():
+            variable.assign(value)
+        return logs
+
+
+def _result(results: dict[int, Any], stock: Callable[[], Any]) -> Any:
+    result = stock()
+    for index, leaf in enumerate(tf.nest.flatten(result)):
+        results[id(leaf)] = leaf, functools.partial(lambda i: tf.nest.flatten(stock())[i], index)
+    return result
+
+
+def _leaves(metrics: list[keras.Metric]) -> Iterator[keras.Metric]:
+    for metric in metrics:
+        yield from (
+            internals.submetrics(metric) if internals.is_compile_metrics(metric) else [metric]
+        )
+
+
+def _flat(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in logs.items():
+        yield from _flat(value) if isinstance(value, Mapping) else [(name, value)]

@@ -1,0 +1,124 @@
+"""Runs a model's own `train_step` and `test_step` on this worker's part of a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import graph, internals
+from tfdist.batches import Batch
+from tfdist.optimizers import Accumulate, LossScale
+from tfdist.optimizers.wrapper import find
+from tfdist.part import Part
+from tfdist.step.meter import Meter
+from tfdist.step.statistics import Statistics
+from tfdist.step.weighing import Weighing
+
+
+class Step:
+    """The steps of one compiled and built model. Its methods are collective, eager or traced.
+
+    Attributes:
+        training: The meter of the training steps.
+        testing: The meter of the evaluation steps.
+    """
+
+    def __init__(self, model: keras.Model, strategy: Any) -> None:
+        self._model = model
+        self._strategy = strategy
+        self.training = Meter(model, strategy.transport)
+        self.testing = Meter(model, strategy.transport)
+        self._statistics = Statistics(model)
+        window = find(model.optimizer, Accumulate)
+        self._window = window if window and window.steps > 1 else None
+        self._can_skip = find(model.optimizer, LossScale) is not None
+        # What a window changes on this worker alone, and the values at the window's start.
+        self._journaled = [*self.training.variables, *self._statistics.local]
+        self._marks = {id(v): graph.scratch(v.value) for v in self._journaled}
+
+    @property
+    def is_between_updates(self) -> Any:
+        return self._window is None or self._window.micro_step == 0
+
+    def train(self, batch: Batch) -> None:
+        """One micro-batch. The optimizer updates if that fills its window."""
+        opens = self.is_between_updates
+        graph.when(opens, self.mark)
+        self._statistics.clear()
+        self._run(self._model.train_step, self.training, batch, opens, self._statistics)
+        if self._statistics.is_loaded:
+            graph.when(self.is_between_updates, self._close_window)
+        else:
+            self.training.close(self._marks, batch.total_rows)
+
+    def flush(self) -> None:
+        """Applies a window that the end of the data has cut short."""
+        if (window := self._window) is None:
+            return
+
+        def apply() -> None:
+            self._statistics.clear()
+            with Part(0.0, 0.0, self._statistics).active():
+                self._strategy.run(window.flush, args=(self._model.optimizer,))
+            self._close_window()
+
+        graph.when(window.micro_step > 0, apply)
+
+    def test(self, batch: Batch) -> None:
+        before = self._run(self._model.test_step, self.testing, batch, True, None)
+        self.testing.close(before, batch.total_rows)
+
+    def mark(self) -> None:
+        """Makes the present state the one that a skipped update goes back to."""
+        for variable in self._journaled:
+            self._marks[id(variable)].assign(variable.value)
+
+    def reset_metrics(self) -> None:
+        type(self._model).reset_metrics(self._model)
+        for variable in self.training.variables:
+            self._marks[id(variable)].assign(variable.value)
+
+    def _run(
+        self,
+        step: Callable[[Any], Any],
+        meter: Meter,
+        batch: Batch,
+        opens: Any,
+        statistics: Statistics | None,
+    ) -> dict[int, tf.Tensor]:
+        """Returns the metrics' states from before the step."""
+        if hasattr(step, "python_function"):  # the weighing must see it being traced, each time
+            step = internals.with_autograph(step.python_function)
+
+        def run(data: Any, rows: tf.Tensor, share: tf.Tensor) -> None:
+            weighing = Weighing(self._model, rows, share)
+            if statistics:
+                statistics.begin(rows)
+                weighing.part.cargo = statistics
+            with weighing.watching():
+                meter.observe(weighing, lambda: self._strategy.run(step, args=(data,)))
+
+        # Keras turns `jit_compile` off where there are several workers.
+        if self._model.jit_compile and tf.inside_function():
+            run = tf.function(run, jit_compile=True, autograph=False)
+        before = {id(variable): tf.convert_to_tensor(variable) for variable in meter.variables}
+        rows = tf.cast(batch.rows, tf.float32)
+        run(batch.data, rows, rows / batch.total_rows * tf.cast(opens, tf.float32))
+        # An empty part must run, for the sake of its collectives, but a mean over it is NaN.
+        graph.when(batch.rows == 0, lambda: _restore(meter.variables, before))
+        return before
+
+    def _close_window(self) -> None:
+        if self._can_skip or self.training.needs_closing:
+            rows = self._statistics.applied_rows.read_value()
+            graph.when(
+                rows > 0,
+                lambda: self.training.close(self._marks, rows),
+                lambda: _restore(self._journaled, self._marks),
+            )
+
+
+def _restore(variables: list[Any], values: dict[int, Any]) -> None:
+    for variable in variables:
+        variable.assign(values[id(variable)])

@@ -1,0 +1,131 @@
+"""Finds out what a part's loss divides by, while the model computes it."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.overrides import override
+from tfdist.part import Part
+
+_MEANS = ("sum_over_batch_size", "mean")
+
+
+class Term(NamedTuple):
+    """How a value adds up over parts: as `sum(factor * value) / sum(weight)`."""
+
+    kind: Literal["rows", "count", "sum"]
+    factor: Any
+    weight: Any
+
+
+class Weighing:
+    """Watches the Keras losses of one step, and keeps its `Part` up to date with them.
+
+    Args:
+        rows: This part's rows, as a float.
+        share: This part's share of what is counted once an update. The shares add up to 1.
+
+    Attributes:
+        by_rows: The term of a mean over rows.
+        latest: The term of the loss that was computed last.
+        overall: The term of the total loss.
+    """
+
+    def __init__(self, model: keras.Model, rows: Any, share: Any) -> None:
+        self.by_rows = self.latest = self.overall = Term("rows", rows, rows)
+        self.part = Part(rows, rows)
+        self._model = model
+        self._share = share
+        self._terms: list[Term] | None = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        module, name = internals.REDUCE_LOSS
+        reduce = functools.partial(self._reduce, getattr(module, name))
+        add = functools.partial(self._add, getattr(self._model, internals.ADDED_LOSS))
+        average = functools.partial(_average_over_part, tf.nn.compute_average_loss)
+        with (
+            override(module, name, reduce),
+            override(self._model, internals.ADDED_LOSS, add),
+            override(tf.nn, "compute_average_loss", average),
+            self.part.active(),
+        ):
+            yield
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """For metrics, which may compute a Keras loss that is no part of the model's."""
+        return override(self, "_terms", None)
+
+    def term_of(self, name: str) -> Term:
+        """The term of a logged scalar. It is a mean over rows, unless it is named as a loss."""
+        return self.overall if "loss" in name else self.by_rows
+
+    def _reduce(
+        self,
+        stock: Any,
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: str | None = _MEANS[0],
+        dtype: Any = None,
+    ) -> Any:
+        if self._terms is not None:
+            self.latest = self._term(tf.convert_to_tensor(values), sample_weight, mask, reduction)
+            self._terms.append(self.latest)
+            self._combine(self._terms)
+        return stock(values, sample_weight, mask, reduction, dtype)
+
+    def _term(self, values: tf.Tensor, sample_weight: Any, mask: Any, reduction: Any) -> Term:
+        rows = self.by_rows.weight
+        if values.shape.rank == 0:  # Keras leaves it as it is: the loss took its own mean
+            return self.by_rows
+        if reduction not in (*_MEANS, "mean_with_sample_weight"):
+            return Term("sum", tf.sign(rows), self._share)
+        weights = [] if mask is None else [tf.cast(mask, tf.float32)]
+        if reduction == "mean_with_sample_weight" and sample_weight is not None:
+            weights.append(tf.cast(sample_weight, tf.float32))
+        if not weights:
+            return self.by_rows
+        count = tf.reduce_sum(functools.reduce(_multiply, weights))
+        # A part without one valid token still has the gradient of its regularizers, which is all
+        # there is if no other part has a token either.
+        count = tf.where(count == 0, rows * 1e-10, count)
+        return Term("count", count, count)
+
+    def _combine(self, terms: list[Term]) -> None:
+        kinds = {term.kind for term in terms}
+        if len(terms) == 1 or kinds in ({"rows"}, {"sum"}):
+            self.overall = terms[0]
+        else:
+            self.overall = self.by_rows
+            warnings.warn(
+                "The terms of this model's loss have different denominators (masks, sample "
+                "weights or a `sum` reduction). Workers and micro-batches are weighted by their "
+                "rows, so the result can differ from one device's.",
+                stacklevel=1,
+            )
+        self.part.factor, self.part.weight = self.overall.factor, self.overall.weight
+
+    def _add(self, stock: Any, loss: Any) -> Any:
+        """Beside a loss that is summed over the parts, an added one must count only once."""
+        loss = stock(loss)
+        return loss * tf.cast(self._share, loss.dtype) if self.overall.kind == "sum" else loss
+
+
+def _multiply(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The product, where one may have a last axis of 1 that the other lacks."""
+    a, b = sorted((a, b), key=lambda tensor: tensor.shape.rank)
+    return b * (a[..., None] if a.shape.rank < b.shape.rank else a)
+
+
+def _average_over_part(
+    stock: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+) -> Any:
+    """A `train_step` written for `tf.distribute` divides by the global batch; we do that later."""
+    return stock(per_example_loss, sample_weight)

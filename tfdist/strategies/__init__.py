@@ -1,0 +1,5 @@
+"""`tf.distribute` strategies with one process for each replica."""
+
+from tfdist.strategies.data_parallel import DataParallelStrategy
+
+__all__ = ["DataParallelStrategy"]

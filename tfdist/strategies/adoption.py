@@ -1,0 +1,246 @@
+"""Lets the stock `fit`, `evaluate` and `predict` of one model run our step.
+
+An adopted model stays an instance of its own class, and saves as one. A few of its methods are
+shadowed by attributes of the instance.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import batches, collectives, graph, internals
+from tfdist.batches import Batch
+from tfdist.optimizers.wrapper import wrappers
+from tfdist.overrides import override
+from tfdist.step import Step
+from tfdist.step.meter import Meter
+from tfdist.strategies import agreement, callbacks
+from tfdist.strategies.dataset import DistributedDataset, DistributedIterator
+
+_ATTRIBUTE = "_tfdist_adoption"
+
+
+def adopt(model: keras.Model, strategy: Any) -> "Adoption":
+    adoption = adoption_of(model)
+    return adoption if adoption and adoption.strategy is strategy else Adoption(model, strategy)
+
+
+def adoption_of(model: keras.Model) -> "Adoption | None":
+    return vars(model).get(_ATTRIBUTE)
+
+
+class Adoption:
+    """The bond between a model and a strategy."""
+
+    def __init__(self, model: keras.Model, strategy: Any) -> None:
+        self.model = model
+        self.strategy = strategy
+        self.writes_files = True
+        self._step: Step | None = None
+        self._fitting = False
+        internals.set_strategy(model, strategy)
+        vars(model).update(
+            {
+                _ATTRIBUTE: self,
+                "compile": functools.partial(self._in_scope, "compile"),
+                "load_weights": functools.partial(self._in_scope, "load_weights"),
+                "fit": functools.partial(self._loop, "fit"),
+                "evaluate": functools.partial(self._loop, "evaluate"),
+                "predict": functools.partial(self._loop, "predict"),
+                "save": functools.partial(self._save, "save"),
+                "save_weights": functools.partial(self._save, "save_weights"),
+                "predict_on_batch": self._predict_on_batch,
+                "make_train_function": self._make_train_function,
+                "make_test_function": self._make_test_function,
+                "make_predict_function": self._make_predict_function,
+                "reset_metrics": self._reset_metrics,
+                internals.BUILD_FROM_INPUT: self._build_from_input,
+                internals.FINAL_LOGS: self._final_logs,
+            }
+        )
+
+    @property
+    def step(self) -> Step:
+        if self._step is None:
+            self._step = Step(self.model, self.strategy)
+            self._flush = self.traced(self._step.flush)
+            self._reset = self.traced(self._step.reset_metrics)
+            self.synchronize()
+        return self._step
+
+    def forget_steps(self) -> None:
+        self._step = None
+
+    def build(self, batch: Any) -> None:
+        """Creates the model's variables from a batch, or from the specs of one."""
+        with self.strategy.entered():
+            if optimizer := getattr(self.model, "optimizer", None):
+                internals.move_optimizer(optimizer, self.strategy)
+            internals.build(self.model, batch)
+
+    def synchronize(self) -> None:
+        agreement.synchronize(self.strategy.transport, self.model)
+
+    def traced(self, function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
+        """`function` as a graph, unless the model is compiled to run eagerly."""
+        if not self.model.run_eagerly:
+            function = tf.function(function, signature, autograph=False, reduce_retracing=True)
+        return graph.plain_errors()(function)
+
+    def _stock(self, name: str) -> Callable[..., Any]:
+        return functools.partial(getattr(type(self.model), name), self.model)
+
+    def _in_scope(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with self.strategy.entered():
+            return self._stock(name)(*args, **kwargs)
+
+    def _loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Calls the stock loop with this worker's callbacks."""
+        call = _by_keyword(type(self.model), name, args, kwargs)
+        for key in ("x", "validation_data"):
+            if isinstance(dataset := call.get(key), DistributedDataset):
+                if key == "x" and (weights := call.pop("class_weight", None)):
+                    dataset = dataset.with_source(
+                        internals.with_class_weight(dataset.source, weights)
+                    )
+                call[key] = internals.TFDatasetAdapter(dataset)
+        if not self.strategy.is_chief:
+            call["verbose"] = 0
+        limits = [call.get(key) for key in ("steps", "steps_per_epoch", "validation_steps")]
+        with (
+            callbacks.for_worker(self, call.get("callbacks")) as call["callbacks"],
+            override(self, "_fitting", name == "fit"),
+            override(self.model, "steps_per_execution", _block(self.model, limits)),
+        ):
+            return self._stock(name)(**call)
+
+    def _build_from_input(self, iterator: Any = None, data_batch: Any = None) -> None:
+        # Keras would read a batch, which a generator then lacks.
+        self.build(data_batch if iterator is None else internals.input_spec(iterator))
+
+    def _make_train_function(self, force: bool = False) -> None:
+        if force or self.model.train_function is None:
+            self.model.train_function = self._function(self.step.train, self.step.training)
+
+    def _make_test_function(self, force: bool = False) -> None:
+        if force or self.model.test_function is None:
+            self.model.test_function = self._function(self.step.test, self.step.testing)
+
+    def _function(self, step: Callable[[Batch], None], meter: Meter) -> Callable[[Any], Any]:
+        @self.traced
+        def on_iterator(iterator: DistributedIterator, limit: tf.Tensor) -> Any:
+            def turn(done: tf.Tensor, _: tf.Tensor) -> Any:
+                present = iterator.deal(step)
+                return done + tf.cast(present, tf.int32), present
+
+            done, _ = graph.loop(lambda n, more: more & (n < limit), turn, 0, tf.constant(True))
+            return done, meter.read()
+
+        @self.traced
+        def on_batch(data: Any) -> Any:
+            step(batches.part_of(data, self.strategy.rank, self.strategy.size))
+            return meter.read(keep=True)
+
+        constant = functools.cache(tf.constant)
+
+        def function(iterator: Any) -> Any:
+            if not isinstance(iterator, DistributedIterator):  # from a `*_on_batch` method
+                return on_batch(_as_tensors(next(iterator)))
+            done, logs = on_iterator(iterator, constant(self.model.steps_per_execution))
+            if not done.numpy():
+                raise StopIteration
+            return logs
+
+        return function
+
+    def _final_logs(self, logs: Any) -> Any:
+        """Ends an epoch or an evaluation."""
+        if not self._fitting:
+            return self.step.testing.read(keep=True)
+        if not self.model.stop_training:  # a later `fit` may go on where this one stops
+            self._flush()
+        return self.step.training.read(keep=True)
+
+    def _reset_metrics(self) -> None:
+        (self._reset if self._step else self._stock("reset_metrics"))()
+
+    def _make_predict_function(self, force: bool = False) -> None:
+        def predict(parts: list[Any]) -> Any:
+            outputs = [self.strategy.run(self.model.predict_step, args=(part,)) for part in parts]
+            with self.strategy.entered(), self.strategy.transport.uncounted():
+                outputs = [collectives.allgather(output) for output in outputs]
+            return tf.nest.map_structure(lambda *pieces: tf.concat(pieces, 0), *outputs)
+
+        if force or self.model.predict_function is None:
+            self.model.predict_function = self.traced(predict)
+
+    def _predict_on_batch(self, x: Any) -> Any:
+        if self.model.predict_function is None:
+            self.synchronize()
+        part = batches.part_of(_as_tensors(x), self.strategy.rank, self.strategy.size)
+        return self._stock("predict_on_batch")(part.data)
+
+    def _save(
+        self, name: str, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Saves so that the file is whole, even if every worker writes it at once."""
+        if not self.writes_files:
+            return self.join_save()
+        local = "://" not in str(filepath) and str(filepath).endswith((".keras", ".h5"))
+        one_file = (
+            kwargs.get("zipped") is not False and not kwargs.get("max_shard_size") and not args
+        )
+        if not (local and one_file) or (not overwrite and os.path.exists(filepath)):
+            return self._stock(name)(filepath, overwrite, *args, **kwargs)
+        with _replacing(Path(filepath)) as draft:
+            return self._stock(name)(draft, True, **kwargs)
+
+    def join_save(self) -> None:
+        """Does this worker's share of a save that the chief writes."""
+        for wrapper in wrappers(getattr(self.model, "optimizer", None)):
+            wrapper.export_state()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    path = path.resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _by_keyword(kind: type, name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, also where a subclass hands `*args` on to Keras."""
+    names: list[str] = []
+    for owner in (kind, keras.Model):
+        parameters = list(inspect.signature(getattr(owner, name)).parameters.values())[1:]
+        names += [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD][len(names) :]
+    if len(args) > len(names) or set(names[: len(args)]) & set(kwargs):
+        raise TypeError(f"{name}() was given too many arguments, or one of them twice.")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _block(model: keras.Model, limits: list[int | None]) -> int:
+    """The longest block up to `steps_per_execution` that divides the limits: Keras overshoots."""
+    lengths = range(model.steps_per_execution, 0, -1)
+    return next(
+        n for n in lengths if all(limit % n == 0 for limit in limits if limit and limit > 0)
+    )
+
+
+def _as_tensors(data: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+    return tf.nest.map_structure(convert, data)

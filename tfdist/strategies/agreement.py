@@ -1,0 +1,88 @@
+"""Makes the workers start equal, and tells them where they cannot."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist.collectives import moves
+from tfdist.collectives.state import for_rank
+from tfdist.errors import WorkerError
+from tfdist.optimizers.wrapper import wrappers
+from tfdist.transport import Transport
+
+
+def require_same(among: Transport, topic: str, facts: Sequence[str]) -> None:
+    """Raises on every worker, naming the first difference, unless all have the same `facts`."""
+    first, *others = among.share(topic, list(facts))
+    for rank, theirs in enumerate(others, start=1):
+        for ours, other in itertools.zip_longest(first, theirs, fillvalue="nothing more"):
+            if ours != other:
+                raise WorkerError(
+                    f"The workers differ at {topic}: rank 0 has {ours}, but rank {rank} has "
+                    f"{other}. Every worker must run the same program with the same options."
+                )
+
+
+def create_variable(among: Transport, create: Callable[..., tf.Variable], **options: Any) -> Any:
+    """Creates an ordinary variable that starts with the chief's value."""
+    # Slots, counters and metrics start the same by construction. Keras makes some of them when
+    # it saves, which one worker may do alone.
+    is_slot = options.pop("colocate_with", None) is not None
+    initial = options["initial_value"]
+    if (
+        among.size == 1
+        or is_slot
+        or options.get("synchronization") == tf.VariableSynchronization.ON_READ
+        or options.get("aggregation") == tf.VariableAggregation.ONLY_FIRST_REPLICA
+        or tf.is_symbolic_tensor(initial)
+    ):
+        return create(**options)
+    with tf.init_scope():
+        value = tf.convert_to_tensor(
+            initial() if callable(initial) else initial, options.get("dtype")
+        )
+        require_same(among, "the creation of a variable", [_describe(value)])
+        value = for_rank(options.get("name"), moves.broadcast(among, value), among.rank)
+        return create(**{**options, "initial_value": value})
+
+
+def synchronize(among: Transport, model: keras.Model) -> None:
+    """Gives a model and its optimizer the chief's state, if they do not have it already.
+
+    They may not: the model was built outside the scope, or only the chief has loaded weights.
+    """
+    if among.size == 1:
+        return
+    optimizer = getattr(model, "optimizer", None)
+    local = {id(v) for wrapper in wrappers(optimizer) for v in wrapper.local_variables}
+    variables = [*model.variables, *(optimizer.variables if optimizer else ())]
+    variables = [variable for variable in variables if id(variable) not in local]
+    facts = [f"steps_per_execution={model.steps_per_execution}"]
+    facts += [
+        f"{type(wrapper).__name__}({name}={getattr(wrapper, name)})"
+        for wrapper in wrappers(optimizer)
+        for name in wrapper.SETTINGS
+    ]
+    facts += [
+        f"{_describe(v)}, {'trainable' if v.trainable else 'not trainable'}" for v in variables
+    ]
+    require_same(among, f"the start of work on model {type(model).__name__}", facts)
+
+    def checksum(variable: Any) -> int:
+        as_on_chief = for_rank(variable.name, tf.convert_to_tensor(variable), -among.rank)
+        return zlib.crc32(np.asarray(as_on_chief).tobytes())
+
+    everyone = among.share("the comparison of weights", [checksum(v) for v in variables])
+    for variable, checksums in zip(variables, zip(*everyone, strict=True), strict=True):
+        if len(set(checksums)) > 1:
+            value = moves.broadcast(among, tf.convert_to_tensor(variable))
+            variable.assign(for_rank(variable.name, value, among.rank))
+
+
+def _describe(value: Any) -> str:
+    return f"a {tf.as_dtype(value.dtype).name} variable of shape {tuple(value.shape)}"

@@ -1,0 +1,98 @@
+"""Makes stock callbacks, which know no chief, act as they would on one device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.overrides import override
+
+_REPORTERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+
+
+@contextlib.contextmanager
+def for_worker(adoption: Any, callbacks: Any) -> Iterator[Any]:
+    """The callbacks that this worker runs. Only the chief reports and writes."""
+    listed = isinstance(callbacks, keras.callbacks.CallbackList)
+    given = list(callbacks.callbacks) if listed else keras.tree.flatten(callbacks or [])
+    if adoption.strategy.size == 1 or any(isinstance(callback, Lockstep) for callback in given):
+        yield callbacks  # the latter is `fit`'s own validation
+        return
+    with contextlib.ExitStack() as stack:
+        if not adoption.strategy.is_chief:
+            given = [callback for callback in given if not isinstance(callback, _REPORTERS)]
+            for callback in given:
+                for name, replacement in _without_writing(adoption, callback).items():
+                    stack.enter_context(override(callback, name, replacement))
+        given.append(Lockstep(adoption))
+        if listed:
+            stack.enter_context(override(callbacks, "callbacks", given))
+            stack.enter_context(internals.synchronous(callbacks))
+        yield callbacks if listed else given
+
+
+def _without_writing(adoption: Any, callback: Any) -> dict[str, Any]:
+    """Methods that write no file, but still take part in a save that is collective."""
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        return {internals.SAVE_MODEL: adoption.join_save, "delete_checkpoint": False}
+    if isinstance(callback, keras.callbacks.ModelCheckpoint):
+        save = getattr(callback, internals.SAVE_MODEL)
+        return {internals.SAVE_MODEL: functools.partial(_muted, adoption, save), "verbose": 0}
+    return {}
+
+
+def _muted(adoption: Any, save: Any, *args: Any, **kwargs: Any) -> None:
+    with override(adoption, "writes_files", False):
+        save(*args, **kwargs)
+
+
+class Lockstep(keras.callbacks.Callback):
+    """Runs after the user's callbacks: all workers start from one state, and stop at one step."""
+
+    def __init__(self, adoption: Any) -> None:
+        super().__init__()
+        self._adoption = adoption
+        self._among = adoption.strategy.transport
+        self._training = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._training = True
+        self._adoption.synchronize()
+        model = self._adoption.model
+        epochs = self._among.share("the first epoch", getattr(model, internals.INITIAL_EPOCH))
+        setattr(model, internals.INITIAL_EPOCH, epochs[0])
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if not self._training:
+            self._adoption.synchronize()
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._adoption.synchronize()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._agree("stop_training")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._agree("stop_training")
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._agree("stop_evaluating")
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._agree("stop_predicting")
+
+    def _agree(self, flag: str) -> None:
+        model = self._adoption.model
+        with self._among.uncounted():
+            stops = self._among.allreduce(tf.constant([int(getattr(model, flag, False))]))
+        if stops.numpy()[0]:
+            setattr(model, flag, True)

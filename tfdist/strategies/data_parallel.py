@@ -1,0 +1,178 @@
+"""Synchronous data parallelism."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist import collectives, internals, part
+from tfdist import transport as transports
+from tfdist.collectives import moves
+from tfdist.errors import UsageError, require_count
+from tfdist.optimizers.gradients import Gradients
+from tfdist.strategies import agreement, hooks
+from tfdist.strategies.dataset import DistributedDataset
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class DataParallelStrategy(tf.distribute.Strategy):
+    """Splits each batch over the job's workers, and trains as one device would on all of it.
+
+    Each process is one replica with ordinary variables. Without a launcher there is one worker.
+
+        strategy = tfdist.DataParallelStrategy()
+        with strategy.scope():
+            model = build_model()
+            model.compile(optimizer, loss)
+        model.fit(batches)
+
+    Args:
+        transport: `"mpi"`, `"tensorflow"`, or `"auto"`: TensorFlow's collectives on GPUs and
+            under `TF_CONFIG`, and MPI otherwise.
+        bucket_bytes: Gradients are packed into messages of about this size.
+        timeout: The longest wait for another worker, in seconds.
+    """
+
+    def __init__(
+        self,
+        transport: str = "auto",
+        bucket_bytes: int = moves.DEFAULT_BUCKET_BYTES,
+        timeout: float = transports.DEFAULT_TIMEOUT,
+    ) -> None:
+        self._bucket_bytes = require_count("bucket_bytes", bucket_bytes)
+        self.transport = transports.connect(transport, timeout)
+        self._bytes_before = self.transport.bytes_sent
+        super().__init__(internals.SingleReplicaExtended(self))
+
+    @property
+    def rank(self) -> int:
+        """This worker's number, from 0."""
+        return self.transport.rank
+
+    @property
+    def size(self) -> int:
+        """The number of workers."""
+        return self.transport.size
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is rank 0, the worker that should print and write files."""
+        return self.rank == 0
+
+    @property
+    def bytes_sent(self) -> int:
+        """This worker's payload so far: gradients, weights and the program's own collectives."""
+        return self.transport.bytes_sent - self._bytes_before
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """`size`, except inside a model's `train_step` and `test_step`, where it is 1.
+
+        Keras and `tf.nn` divide losses by this number, which is right only for equal parts. Told
+        1, the step computes its part's loss as one device would, and tfdist weighs the parts.
+        """
+        return 1 if part.current() else self.size
+
+    @property
+    def device(self) -> str:
+        gpus = tf.config.list_logical_devices("GPU")
+        return (gpus or tf.config.list_logical_devices("CPU"))[0].name
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Models that are made or compiled in here train, evaluate and predict on all workers."""
+        return _Scope(self, super().scope)
+
+    @_as_written
+    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+        """The sum or the mean over the workers, and over `axis` if one is given."""
+        with self.entered():
+            if axis is None:
+                return collectives.allreduce(value, reduce_op)
+            return tf.nest.map_structure(lambda leaf: _reduce_along(reduce_op, leaf, axis), value)
+
+    @_as_written
+    def gather(self, value: Any, axis: int) -> Any:
+        """The workers' values, joined along `axis`."""
+        with self.entered():
+            return collectives.allgather(value, axis)
+
+    @_as_written
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        """Splits each of the dataset's batches over the workers."""
+        return DistributedDataset(dataset, self.transport, is_global=True)
+
+    @_as_written
+    def distribute_datasets_from_function(self, dataset_fn: Any, options: Any = None) -> Any:
+        """Lets each worker read its own shard, in batches of its own rows."""
+        context = tf.distribute.InputContext(self.size, self.rank, self.size)
+        return DistributedDataset(dataset_fn(context), self.transport, is_global=False)
+
+    def experimental_distribute_values_from_function(self, value_fn: Callable[..., Any]) -> Any:
+        return value_fn(tf.distribute.experimental.ValueContext(self.rank, self.size))
+
+    # The rest is for the library's other layers.
+
+    def exchange(self, gradients: Gradients) -> Gradients:
+        return gradients.summed_over(self.transport, self._bucket_bytes)
+
+    def create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        return agreement.create_variable(self.transport, create, **options)
+
+    def replica_context(self) -> tf.distribute.ReplicaContext:
+        return _ReplicaContext(self, self.rank)
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        inside = tf.distribute.get_strategy() is self
+        return contextlib.nullcontext() if inside else self.scope()
+
+
+class _Scope:
+    """TensorFlow's scope and our hooks. Like TensorFlow's, it can be entered many times."""
+
+    def __init__(self, strategy: DataParallelStrategy, stock: Callable[[], Any]) -> None:
+        self._strategy = strategy
+        self._stock = stock
+        self._open: list[contextlib.AbstractContextManager[None]] = []
+
+    @contextlib.contextmanager
+    def _both(self) -> Iterator[None]:
+        with self._stock(), hooks.installed():
+            yield
+
+    def __enter__(self) -> DataParallelStrategy:
+        both = self._both()
+        both.__enter__()
+        self._open.append(both)
+        return self._strategy
+
+    def __exit__(self, *failure: Any) -> None:
+        self._open.pop().__exit__(*failure)
+
+
+class _ReplicaContext(tf.distribute.ReplicaContext):
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self.strategy.size
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return collectives.allreduce(value, reduce_op)
+
+    def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
+        return collectives.allgather(value, axis)
+
+
+def _reduce_along(reduce_op: Any, value: Any, axis: Any) -> tf.Tensor:
+    op = str(getattr(reduce_op, "value", reduce_op)).lower()
+    if op not in ("sum", "mean"):
+        raise UsageError(f"`reduce` along an axis takes SUM or MEAN, not {reduce_op!r}.")
+    value = tf.convert_to_tensor(value)
+    if op == "sum":
+        return collectives.allreduce(tf.reduce_sum(value, axis))
+    wide = tf.cast(value, tf.float64)
+    count = tf.cast(
+        tf.reduce_prod(tf.gather(tf.shape(value), tf.constant(axis) % tf.rank(value))), tf.float64
+    )
+    total, count = collectives.allreduce((tf.reduce_sum(wide, axis), count))
+    return tf.cast(total / count, value.dtype if value.dtype.is_floating else tf.float64)

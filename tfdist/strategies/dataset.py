@@ -1,0 +1,173 @@
+"""Distributed datasets and their iterators, as `tf.distribute` defines them."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from tfdist import graph, internals
+from tfdist.batches import Batch
+from tfdist.errors import UsageError
+from tfdist.strategies.dealer import Dealer, with_any_rows
+from tfdist.transport import Transport
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class DistributedDataset(tf.distribute.DistributedDataset):
+    """This worker's parts of a dataset's batches. All workers make it, and read it, together.
+
+    Attributes:
+        source: What this worker reads.
+        cardinality: The number of batches, the same on every worker, or a negative `tf.data` code.
+    """
+
+    def __init__(self, source: tf.data.Dataset, among: Transport, is_global: bool) -> None:
+        if not isinstance(source, tf.data.Dataset):
+            raise UsageError(f"Expected a tf.data.Dataset of batches, not {type(source).__name__}.")
+        specs = [s for s in tf.nest.flatten(source.element_spec) if hasattr(s, "shape")]
+        if not specs or not all(spec.shape.rank for spec in specs):
+            raise UsageError(
+                f"The dataset must give batches of known rank, but gives {source.element_spec}. "
+                "Call `.batch(size)` on it, or `tf.ensure_shape` in its `map`."
+            )
+        self.source = source
+        self._element_spec = tf.nest.map_structure(with_any_rows, source.element_spec)
+        dtypes = [f"{spec.dtype.name} of rank {spec.shape.rank}" for spec in specs]
+        with tf.init_scope():
+            mine = [int(source.cardinality()), specs[0].shape[0], dtypes]
+        lengths, rows, kinds = zip(*among.share("a distributed dataset", mine), strict=True)
+        for rank in range(among.size):
+            if kinds[rank] != kinds[0] or (is_global and lengths[rank] != lengths[0]):
+                raise UsageError(
+                    f"Rank 0 reads {lengths[0]} batches of {kinds[0]}, but rank {rank} reads "
+                    f"{lengths[rank]} of {kinds[rank]}. Give every worker the same global batches, "
+                    "or their own shards through `strategy.distribute_datasets_from_function`."
+                )
+        endless = [length == tf.data.INFINITE_CARDINALITY for length in lengths]
+        known = min(lengths) >= 0
+        self.cardinality = int(
+            tf.data.INFINITE_CARDINALITY
+            if any(endless)
+            else (max(lengths) if known else tf.data.UNKNOWN_CARDINALITY)
+        )
+        steady = all(endless) and all(rows) and (among.size == 1 or not is_global)
+        self._dealer = Dealer(among, is_global, sum(rows) if steady else None)
+        self._next = tf.function(_next_as_optional, autograph=False)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._element_spec
+
+    def with_source(self, source: tf.data.Dataset) -> "DistributedDataset":
+        return DistributedDataset(source, self._dealer.among, self._dealer.is_global)
+
+    @_as_written
+    def __iter__(self) -> "DistributedIterator":
+        return DistributedIterator(iter(self.source), self._dealer, self._next)
+
+    @_as_written
+    def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
+        """What a `for` loop over this dataset becomes inside `tf.function`."""
+        iterator = iter(self)
+
+        def turn(_: tf.Tensor, state: Any) -> Any:
+            present, part = iterator.peek()
+            return present, tf.cond(present, lambda: reduce_func(state, part().data), lambda: state)
+
+        return graph.loop(lambda more, _: more, turn, tf.constant(True), initial_state)[1]
+
+
+class DistributedIterator(tf.distribute.DistributedIterator, internals.CompositeTensor):
+    """Can be an argument of a `tf.function`, which is traced once for all iterators of a kind."""
+
+    def __init__(self, source: tf.data.Iterator, dealer: Dealer, traced_next: Any = None) -> None:
+        self.source = source
+        self.dealer = dealer
+        self._traced_next = traced_next
+
+    @property
+    def element_spec(self) -> Any:
+        return tf.nest.map_structure(with_any_rows, self.source.element_spec)
+
+    @property
+    def _type_spec(self) -> tf.TypeSpec:
+        return _IteratorSpec(tf.type_spec_from_value(self.source), self.dealer)
+
+    def deal(self, use: Callable[[Batch], Any]) -> tf.Tensor:
+        return self.dealer.deal(self.source, use)
+
+    def peek(self) -> tuple[tf.Tensor, Callable[[], Batch]]:
+        return self.dealer.peek(self.source)
+
+    @_as_written
+    def get_next_as_optional(self) -> tf.experimental.Optional:
+        if tf.executing_eagerly() and self._traced_next:
+            with graph.plain_errors():
+                return self._traced_next(self)
+        return _next_as_optional(self)
+
+    @_as_written
+    def get_next(self) -> Any:
+        """The next part. Past the end, raises `OutOfRangeError` as `tf.data` does."""
+        part = self.get_next_as_optional()
+        nothing = tf.data.Dataset.range(0)
+        graph.when(part.has_value(), lambda: None, lambda: iter(nothing).get_next())
+        return part.get_value()
+
+    @_as_written
+    def __next__(self) -> Any:
+        try:
+            return self.get_next()
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+
+    def __iter__(self) -> "DistributedIterator":
+        return self
+
+
+def _next_as_optional(iterator: DistributedIterator) -> tf.experimental.Optional:
+    present, part = iterator.peek()
+    found: list[tf.experimental.Optional] = []
+
+    def some() -> tf.experimental.Optional:
+        found.append(tf.experimental.Optional.from_value(part().data))
+        return found[0]
+
+    def none() -> tf.experimental.Optional:
+        return tf.experimental.Optional.empty(found[0].element_spec if found else None)
+
+    return tf.cond(present, some, none)
+
+
+class _IteratorSpec(tf.TypeSpec):
+    _dealers: ClassVar[list[Dealer]] = []
+
+    def __init__(self, source: tf.TypeSpec, dealer: Dealer) -> None:
+        self._source = source
+        self._dealer = dealer
+
+    @property
+    def value_type(self) -> type:
+        return DistributedIterator
+
+    @property
+    def _component_specs(self) -> Any:
+        return self._source
+
+    def _serialize(self) -> tuple[Any, ...]:
+        # A spec may hold plain values only, so a dealer is known by its number.
+        if self._dealer not in self._dealers:
+            self._dealers.append(self._dealer)
+        return self._source, str(self._dealers.index(self._dealer))
+
+    @classmethod
+    def _deserialize(cls, serialization: Any) -> "_IteratorSpec":
+        source, number = serialization
+        return cls(source, cls._dealers[int(number)])
+
+    def _to_components(self, value: DistributedIterator) -> Any:
+        return value.source
+
+    def _from_components(self, components: Any) -> DistributedIterator:
+        return DistributedIterator(components, self._dealer)
