@@ -1,0 +1,123 @@
+"""How a topic declares its options: as the fields of a frozen dataclass."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from absl import flags
+
+#: The values of all options, by name.
+Values = Mapping[str, Any]
+
+
+class Kind(flags.ArgumentParser):
+    """Reads an option's text. `expects` completes "--flag takes ..." in errors and in the help."""
+
+    def __new__(cls, *args: Any) -> "Kind":
+        return object.__new__(cls)
+
+    def __init__(self, expects: str, read: Callable[[str], Any]) -> None:
+        self.expects = expects
+        self._read = read
+
+    def parse(self, argument: Any) -> Any:
+        return self._read(argument) if isinstance(argument, str) else argument
+
+
+def _accept(value: Any, condition: bool) -> Any:
+    if not condition:
+        raise ValueError(value)
+    return value
+
+
+def whole(minimum: int, maximum: int = 2**31 - 1) -> Kind:
+    def read(text: str) -> int:
+        value = float(text)  # so that 1e4 works
+        return int(_accept(value, minimum <= value <= maximum and value.is_integer()))
+
+    return Kind(f"a whole number from {minimum} to {maximum}", read)
+
+
+def number(expects: str = "a number", holds: Callable[[float], bool] = lambda _: True) -> Kind:
+    return Kind(expects, lambda text: _accept(x := float(text), math.isfinite(x) and holds(x)))
+
+
+def choice(*names: str) -> Kind:
+    """One of `names`, in any letter case, with `-` and `_` alike."""
+    spellings = {name.lower().replace("-", "_"): name for name in names}
+
+    def read(text: str) -> str:
+        key = text.strip().lower().replace("-", "_")
+        return spellings[_accept(key, key in spellings)]
+
+    return Kind(f"one of {', '.join(names)}", read)
+
+
+def comma_separated(kind: Kind) -> Kind:
+    def read(text: str) -> tuple[Any, ...]:
+        return tuple(kind.parse(word) for word in text.split(",") if word.strip())
+
+    return Kind(f"a comma-separated list, each {kind.expects}", read)
+
+
+POSITIVE = number("a number above 0", lambda x: x > 0)
+NON_NEGATIVE = number("a number of at least 0", lambda x: x >= 0)
+FRACTION = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+TEXT = Kind("some text", lambda text: _accept(text, text != "" and "\0" not in text))
+SWITCH = Kind("true or false", flags.BooleanParser().parse)
+
+
+@dataclasses.dataclass(frozen=True)
+class Computed:
+    """A default that follows from other options.
+
+    Attributes:
+        rule: Says how, for the help.
+    """
+
+    rule: str
+    value: Callable[[Values], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class When:
+    """The case in which an option has an effect.
+
+    Attributes:
+        case: Completes "it applies only ...".
+        strict: Typing the option in another case is an error, not merely a notice.
+    """
+
+    case: str
+    holds: Callable[[Values], bool]
+    strict: bool = False
+
+
+def only_with(name: str, *values: str, strict: bool = True) -> When:
+    case = f"with --{name.replace('_', '-')} {' or '.join(values)}"
+    return When(case, lambda given: given[name] in values, strict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    kind: Kind
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+    when: When | None
+
+
+def option(
+    kind: Kind, default: Any, help: str, *, aliases: tuple[str, ...] = (), when: When | None = None
+) -> Any:
+    """Declares a field as a flag. `default` is a value, None for unset, or `Computed`."""
+    return dataclasses.field(metadata={"option": Option(kind, default, help, aliases, when)})
+
+
+def options_of(topic: Any) -> dict[str, Option]:
+    return {field.name: field.metadata["option"] for field in dataclasses.fields(topic)}
+
+
+def spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
