@@ -26,5 +26,7 @@ setup(
         "tensorflow>=2.22,<3",
         "tensorflow-datasets>=4.9.10,<5",
     ],
-    extras_require={"dev": ["build", "mypy", "pytest", "pytest-timeout", "ruff"]},
+    extras_require={
+        "dev": ["build", "mypy", "pytest", "pytest-timeout", "ruff", "setuptools>=70.1"]
+    },
 )

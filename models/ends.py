@@ -13,6 +13,6 @@ def pixels(shape: Sequence[int], white: float) -> tuple[Any, Any]:
 
 
 def classifier(image: Any, features: Any, classes: int, name: str, **dense: Any) -> keras.Model:
-    """The model that ends in a dense layer on `features`."""
-    logits = keras.layers.Dense(classes, name="fc1", **dense)(features)
+    """The model that ends in a dense layer on `features`. Logits are float32 at any precision."""
+    logits = keras.layers.Dense(classes, dtype="float32", name="fc1", **dense)(features)
     return keras.Model(image, logits, name=name)

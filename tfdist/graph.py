@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist import errors
+from tfdist import errors, internals
 
 
 def when(
@@ -56,11 +56,6 @@ def plain_errors() -> Iterator[None]:
 
 
 def scratch(value: Any, dtype: Any = None) -> tf.Variable:
-    """A variable for this worker's own bookkeeping, which can be made while tracing."""
+    """A variable for this worker's own bookkeeping. `value` may be a function that returns it."""
     with tf.init_scope():
-        return tf.Variable(
-            value() if callable(value) else value,
-            dtype=dtype,
-            trainable=False,
-            synchronization=tf.VariableSynchronization.ON_READ,  # a strategy leaves those alone
-        )
+        return internals.unseen_variable(value, dtype)

@@ -1,7 +1,7 @@
 """Every private name of Keras and TensorFlow that tfdist uses. Each has a test of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,9 @@ from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from keras.src.trainers.trainer import BaseTrainer
+from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
+from tensorflow.python.eager import context
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfdist.errors import UsageError
 from tfdist.overrides import override
@@ -92,15 +95,6 @@ def with_class_weight(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Da
     return TFDatasetAdapter(dataset, class_weight).get_tf_dataset()
 
 
-@contextlib.contextmanager
-def synchronous(callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
-    """Stops a list of callbacks from calling them in other threads."""
-    with contextlib.ExitStack() as stack:
-        for loop in ("train", "test", "predict"):
-            stack.enter_context(override(callbacks, f"_async_{loop}", False))
-        yield
-
-
 def input_spec(epoch_iterator: Any) -> Any:
     """The spec of the batches that `fit` or `evaluate` will read."""
     return epoch_iterator._distributed_dataset.element_spec
@@ -152,8 +146,60 @@ def without_all_reduce(optimizer: keras.Optimizer) -> Iterator[None]:
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as `tf.function` would convert it, but traced in line with its caller."""
-    context = tf.__internal__.autograph.control_status_ctx()
-    return tf.__internal__.autograph.tf_convert(function, type(context)(context.status.ENABLED))
+    state = tf.__internal__.autograph.control_status_ctx()
+    return tf.__internal__.autograph.tf_convert(function, type(state)(type(state.status).ENABLED))
+
+
+def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a graph that is never merged into its caller's."""
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+
+
+def unseen_variable(value: Any, dtype: Any) -> tf.Variable:
+    """A variable that no strategy sees, nor a `tf.function`, which would trace itself again."""
+    return ResourceVariable(value, trainable=False, dtype=dtype)
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has created its devices, after which they cannot be configured."""
+    return context.context()._context_handle is not None
+
+
+def start_cluster(rank: int, addresses: Sequence[str], timeout: float) -> None:
+    """Starts the server for collective ops, and waits for the other workers'.
+
+    `MultiWorkerMirroredStrategy` does the same, but with health checks and limits of its own.
+    """
+    runtime, leader = context.context(), "/job:worker/replica:0/task:0"
+    runtime.configure_collective_ops(leader, device_filters=(f"/job:worker/task:{rank}",))
+    runtime.configure_coordination_service(
+        "standalone",
+        leader,
+        enable_health_check=False,
+        cluster_register_timeout_in_ms=int(1000 * timeout),
+        coordinated_jobs=[CoordinatedJob(name="worker", num_tasks=len(addresses))],
+    )
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
+        default_session_config=runtime.config,
+        job_name="worker",
+        task_index=rank,
+        protocol="grpc",
+    )
+    runtime.enable_collective_ops(server)
+    runtime.ensure_initialized()
+
+
+def put_value(key: str, text: str) -> None:
+    """Stores a value with the cluster's coordination service."""
+    context.context().set_config_key_value(key, text)
+
+
+def take_value(key: str, timeout_ms: int) -> str:
+    """Waits for a stored value, and removes it."""
+    text = context.context().get_config_key_value(key, timeout_ms)
+    context.context().delete_config_key_value(key)
+    return text
 
 
 class SingleReplicaExtended(tf.distribute.StrategyExtended):

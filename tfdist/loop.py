@@ -1,5 +1,6 @@
 """`tfdist.fit`: training and evaluation in one graph, with Python only between blocks of steps."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -75,9 +76,8 @@ def fit(
         hooks = keras.callbacks.CallbackList(
             own, add_history=True, model=model, verbose=0, epochs=-(-steps // period), steps=period
         )
-        with internals.synchronous(hooks):
-            run = _Run(model, _Graph(adoption, train, validation), hooks, period, prepared)
-            return run.train(_plan(steps, period, steps_per_call, watched))
+        run = _Run(model, _Graph(adoption, train, validation), hooks, period, prepared)
+        return run.train(_plan(steps, period, steps_per_call, watched))
 
 
 class _Segment(NamedTuple):
@@ -190,7 +190,7 @@ class _Graph:
 
             return present, tf.cond(present, test, lambda: rows)
 
-        start = tf.timestamp()
+        start = _clock()
         with tf.control_dependencies([start]):
             internals.restart(parts.source, validation.source)
         _, rows = graph.loop(lambda more, _: more, turn, True, tf.constant(0, tf.float64))
@@ -198,7 +198,7 @@ class _Graph:
         graph.require(rows > 0, error)
         logs = self._packed(self._step.testing.read(), testing=True)
         with tf.control_dependencies([logs]):
-            seconds = tf.timestamp() - start
+            seconds = _clock() - start
         self._step.reset_metrics()
         return tf.concat([logs, [rows, seconds]], 0)
 
@@ -207,6 +207,13 @@ class _Graph:
         self._shapes[testing] = {name: value.shape for name, value in logs.items()}
         values = [tf.cast(value, tf.float64) for value in logs.values()]
         return moves.pack([tf.zeros([0], tf.float64), *values])
+
+
+def _clock() -> tf.Tensor:
+    """Seconds. TensorFlow refuses its own `timestamp` once kernels must be deterministic."""
+    return tf.reshape(
+        tf.numpy_function(lambda: np.float64(time.perf_counter()), [], tf.float64), []
+    )
 
 
 class _Run:

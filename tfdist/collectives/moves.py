@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdist import graph
 from tfdist.errors import UsageError
 from tfdist.transport import Transport
 
@@ -101,11 +102,11 @@ def gather(transport: Transport, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tenso
         starts = tf.reshape(tf.cumsum(tf.reshape(lengths, [-1]), exclusive=True), tf.shape(lengths))
         return tf.strings.substr(from_bytes(text), starts, lengths), rows
     _, *rest = shape_of(tensor)
-    shapes = tf.reshape(transport.allgather(tf.shape(tensor)), [transport.size, -1])
+    with transport.uncounted():
+        shapes = tf.reshape(transport.allgather(tf.shape(tensor)), [transport.size, -1])
     rows = shapes[:, 0]
-    tf.debugging.assert_equal(
-        shapes[:, 1:], shapes[:1, 1:], "Gathered tensors may differ in their first dimension only."
-    )
+    error = UsageError("Gathered tensors may differ in their first dimension only. Pad the others.")
+    graph.require(tf.reduce_all(shapes[:, 1:] == shapes[:1, 1:]), error)
     joined = transport.allgather(tensor, tf.reduce_prod(tf.cast(shapes, tf.int64), axis=1))
     return tf.reshape(joined, [tf.reduce_sum(rows), *rest]), rows
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist import part, transport
+from tfdist import graph, part, transport
 from tfdist.collectives import moves
 from tfdist.errors import UsageError
 from tfdist.transport import Transport
@@ -180,9 +180,7 @@ def _sliceable(among: Transport, tensor: tf.Tensor) -> tf.Tensor:
     if tensor.shape.rank == 0 or (tensor.shape[0] or 0) % among.size:
         raise UsageError(f"{problem}, but the shape is {tensor.shape}. Pad the tensor.")
     if tensor.shape[0] is None:
-        check = tf.debugging.assert_equal(tf.shape(tensor)[0] % among.size, 0, f"{problem}.")
-        with tf.control_dependencies([check]):
-            return tf.identity(tensor)
+        graph.require(tf.shape(tensor)[0] % among.size == 0, UsageError(f"{problem}."))
     return tensor
 
 

@@ -85,7 +85,7 @@ def _reductions(metrics: Sequence[keras.Metric]) -> dict[int, tuple[Any, str]]:
     found: dict[int, tuple[Any, str]] = {}
     for metric in metrics:
         found |= _reductions(internals.submetrics(metric))
-        declared = dict(getattr(metric, "reductions", {}))
+        declared: dict[str, str] = dict(getattr(metric, "reductions", {}))
         names = [variable.name for variable in metric.variables]
         if set(declared) - set(names) or set(declared.values()) - set(_STATE_REDUCTIONS):
             raise UsageError(
@@ -94,6 +94,6 @@ def _reductions(metrics: Sequence[keras.Metric]) -> dict[int, tuple[Any, str]]:
             )
         for variable in metric.variables:
             default = "sum" if variable.aggregation == "none" else variable.aggregation
-            _, inherited = found.get(id(variable), (None, default))
+            inherited: str = found[id(variable)][1] if id(variable) in found else default
             found[id(variable)] = variable, declared.get(variable.name, inherited)
     return found

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfdist.data.records import Records
 
-#: Micro-batches are looked up together until they hold about this many bytes.
+#: Micro-batches are looked up together until they hold about this many bytes, or an epoch.
 _CHUNK_BYTES = 1 << 20
 
 
@@ -28,7 +28,7 @@ def training(
 ) -> tf.data.Dataset:
     """This worker's endless micro-batches: every `workers`-th run of `batch_size` positions."""
     images, labels = _tensors(records)
-    chunk = max(1, _CHUNK_BYTES // (batch_size * records.images[0].nbytes))
+    chunk = max(1, min(_CHUNK_BYTES // records.images[0].nbytes, len(records)) // batch_size)
 
     def read(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         mine = tf.reshape(indices, [chunk, workers, batch_size])[:, rank]

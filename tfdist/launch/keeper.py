@@ -27,6 +27,10 @@ def keep(address: str) -> None:
     os.set_inheritable(stderr, False)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, order["cores"])
+        # A thread that is woken need not displace its waker: that costs switches on one core, and
+        # makes the tuner of tf.data miss its signal to stop.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     worker = subprocess.Popen(
         order["command"],
         env={**os.environ, **order["env"]},

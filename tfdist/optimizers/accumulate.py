@@ -51,7 +51,10 @@ class Accumulate(Wrapper):
             )
         self.micro_step = self.add_state("micro_step", 0, "int64")
         self._weight = self.add_state("weight", 0, "float32")
-        vars(self).update(_sums=[], _is_sparse={}, _cargo=tf.zeros([0]), _among=None)
+        self._sums: list[keras.Variable] = []
+        self._is_sparse: dict[int, bool] = {}  # for each variable that has had a gradient
+        self._cargo = graph.scratch(lambda: tf.zeros([0]))
+        self._among: Transport | None = None
 
     @property
     def local_variables(self) -> list[Any]:
@@ -99,17 +102,16 @@ class Accumulate(Wrapper):
     def _cargo_of(self, shape: Any) -> tf.Variable:
         """The cargo's sum. Its length depends on the model, which `build` is not told about."""
         if self._cargo.shape != shape:
-            vars(self)["_cargo"] = graph.scratch(lambda: tf.zeros(shape))
+            self._cargo = graph.scratch(lambda: tf.zeros(shape))
         return self._cargo
 
     def _note_workers(self) -> None:
-        among: Transport | None = getattr(tf.distribute.get_strategy(), "transport", None)
-        vars(self)["_among"] = among or self._among
+        self._among = getattr(tf.distribute.get_strategy(), "transport", self._among)
 
     def export_state(self) -> dict[str, np.ndarray]:
         """With a half-filled window this is collective, and gives the sum over the workers."""
         sums = [tf.convert_to_tensor(v) for v in (self._cargo, *self.local_variables)]
-        filled = int(self.micro_step)
+        filled = int(self.micro_step.numpy())
         if filled and self._among and self._among.size > 1:
             try:
                 self._among.share("the save", timeout=min(self._among.timeout, _SAVE_SECONDS))
@@ -132,10 +134,8 @@ class Accumulate(Wrapper):
         if self._among and self._among.rank > 0:  # the chief takes the sum of all workers
             state, cargo = {"0": state["0"]}, np.zeros_like(cargo)
         storage.assign([self.micro_step, *self.local_variables], state, "Accumulate")
-        if cargo.size:
-            self._cargo_of(cargo.shape).assign(cargo)
-        elif self._cargo.shape != [0]:
-            self._cargo.assign(tf.zeros_like(self._cargo))
+        cargo = cargo if cargo.size else np.zeros(self._cargo.shape, "float32")
+        self._cargo_of(cargo.shape).assign(cargo)
 
 
 def _touched_rows(total: tf.Tensor) -> tf.IndexedSlices:

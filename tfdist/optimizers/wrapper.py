@@ -1,5 +1,6 @@
 """The base class that makes a wrapper a whole Keras optimizer."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
@@ -54,9 +55,10 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
         self._check_nesting(inner)
         keras.Optimizer.__init__(self, learning_rate=0.0, name=name)
         for option in _OPTIONS:
-            del vars(self)[option]
+            delattr(self, option)
         self.inner = inner
-        vars(self).update(_state=[], _restore_when_built=None)
+        self._state: list[keras.Variable] = []
+        self._restore_when_built: dict[str, np.ndarray] | None = None
 
     def _check_nesting(self, inner: Any) -> None:
         kind = type(self).__name__
@@ -126,8 +128,8 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
         internals.register_variables(self, variables)
         if self._restore_when_built is not None:
             with tf.init_scope():
-                storage.restore(self, vars(self).pop("_restore_when_built"))
-            vars(self)["_restore_when_built"] = None
+                storage.restore(self, self._restore_when_built)
+            self._restore_when_built = None
 
     def build_state(self, variables: list[Any]) -> None:
         """Creates whatever the wrapper keeps for each of the model's variables."""
@@ -198,7 +200,7 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
         if self.built:
             storage.restore(self, saved)
         else:  # as after `compile` and `load_weights`; Keras's own optimizers drop their state
-            vars(self)["_restore_when_built"] = saved
+            self._restore_when_built = saved
 
     def get_config(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in self.SETTINGS}
@@ -206,7 +208,7 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        inner = keras.optimizers.deserialize(config["inner"], custom_objects)
+        inner = keras.optimizers.deserialize(copy.deepcopy(config["inner"]), custom_objects)
         return cls(**{**config, "inner": inner})
 
     def __getattr__(self, name: str) -> Any:

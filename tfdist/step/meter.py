@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -32,6 +32,11 @@ class Meter:
         self.variables = list({id(v): v for m in self._metrics for v in m.variables}.values())
         self._sources: dict[str, Callable[[], tf.Tensor]] = {}
         self._plain: dict[str, tf.Variable] = {}
+        self._open = {  # the sums of the open batch, for each metric that is a plain mean
+            id(metric): graph.scratch([0, 0], metric.dtype)
+            for metric in self._metrics
+            if type(metric).update_state is keras.metrics.Mean.update_state
+        }
         self._to_close: dict[int, tuple[Any, str, bool]] = {}
 
     def observe(self, weighing: Weighing, step: Callable[[], Any]) -> None:
@@ -53,7 +58,7 @@ class Meter:
     def _update(
         self, weighing: Weighing, metric: Any, stock: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if type(metric).update_state is keras.metrics.Mean.update_state:
+        if id(metric) in self._open:
             return self._update_mean(weighing, metric, stock, *args, **kwargs)
         with weighing.paused():
             return stock(*args, **kwargs)
@@ -62,24 +67,23 @@ class Meter:
         self, weighing: Weighing, metric: Any, stock: Any, values: Any, sample_weight: Any = None
     ) -> Any:
         _, *of_outputs = trackers = internals.loss_trackers(self._model)
+        by_rows = sample_weight is not None or metric in of_outputs
         is_scalar = tf.convert_to_tensor(values).shape.rank == 0
-        if not is_scalar or (sample_weight is not None and metric not in trackers):
+        if not is_scalar or (by_rows and metric not in trackers):
             return stock(values, sample_weight)
         term = weighing.latest if metric in of_outputs else weighing.term_of(metric.name)
-        factor, weight = (tf.cast(number, metric.dtype) for number in (term.factor, term.weight))
-        metric.total.value.assign_add(
-            tf.math.multiply_no_nan(tf.cast(values, metric.dtype), factor)
-        )
-        metric.count.value.assign_add(weight)
-        if term.kind != "rows" or sample_weight is None:
-            self._to_close[id(metric)] = metric, term.kind, sample_weight is not None
+        total, count = sums = _sums(tf.cast(values, metric.dtype), term)
+        metric.total.value.assign_add(total)
+        metric.count.value.assign_add(count)
+        if term.kind != "rows" or not by_rows:
+            self._open[id(metric)].assign_add(sums)
+            self._to_close[id(metric)] = metric, term.kind, by_rows
 
     def _keep_plain(self, name: str, value: Any, term: Term) -> None:
         """A value that is no metric's result is logged as its mean over the latest batch."""
         if name not in self._plain:
             self._plain[name] = graph.scratch([0.0, 0.0])
-        mean = tf.reduce_mean(tf.cast(value, tf.float32))
-        self._plain[name].assign([tf.math.multiply_no_nan(mean, term.factor), term.weight])
+        self._plain[name].assign(_sums(tf.reduce_mean(tf.cast(value, tf.float32)), term))
         self._sources[name] = functools.partial(self._read_plain, self._plain[name])
 
     def _read_plain(self, variable: tf.Variable) -> tf.Tensor:
@@ -91,21 +95,20 @@ class Meter:
 
     def close(self, before: Mapping[int, Any], rows: Any) -> None:
         """Ends a batch of `rows` rows in all. `before` has the states at its start, by `id`."""
-        counted = {
-            key: tf.cast(metric.count - before[id(metric.count)], tf.float32)
-            for key, (metric, kind, _) in self._to_close.items()
-            if kind == "count"
-        }
-        with self._among.uncounted():
-            totals = dict(
-                zip(counted, moves.fused([*counted.values()], self._among.allreduce), strict=True)
-            )
         for key, (metric, kind, by_rows) in self._to_close.items():
-            held = totals[key] if kind == "count" else rows if kind == "rows" else 1.0
-            scale = tf.cast(tf.math.divide_no_nan(rows if by_rows else 1.0, held), metric.dtype)
-            for variable in (metric.total, metric.count):
-                start = before[id(variable)]
-                variable.assign(start + (variable - start) * scale)
+            sums = self._open[key].read_value()
+            with self._among.uncounted():
+                held = moves.reduce(self._among, sums[1]) if kind == "count" else rows
+            held = tf.cast(1 if kind == "sum" else held, sums.dtype)
+            sums *= tf.math.divide_no_nan(tf.cast(rows if by_rows else 1, sums.dtype), held)
+            for index, variable in enumerate((metric.total, metric.count)):
+                variable.assign(before[id(variable)] + sums[index])
+        self.discard(self._to_close)
+
+    def discard(self, keys: Iterable[int] | None = None) -> None:
+        """Forgets the batch that is open."""
+        for key in self._open if keys is None else keys:
+            self._open[key].assign(tf.zeros_like(self._open[key]))
 
     def read(self, keep: bool = False) -> dict[str, tf.Tensor]:
         """The logs over all workers. With `keep`, every worker's metrics hold them afterwards."""
@@ -116,6 +119,12 @@ class Meter:
         for variable, value in states if keep else ():
             variable.assign(value)
         return logs
+
+
+def _sums(value: tf.Tensor, term: Term) -> list[tf.Tensor]:
+    """What a part adds to the numerator and the denominator of a mean."""
+    factor, weight = (tf.cast(number, value.dtype) for number in (term.factor, term.weight))
+    return [tf.math.multiply_no_nan(value, factor), weight]
 
 
 def _result(results: dict[int, Any], stock: Callable[[], Any]) -> Any:

@@ -76,6 +76,7 @@ class Step:
 
     def reset_metrics(self) -> None:
         type(self._model).reset_metrics(self._model)
+        self.training.discard()
         for variable in self.training.variables:
             self._marks[id(variable)].assign(variable.value)
 
@@ -112,11 +113,11 @@ class Step:
     def _close_window(self) -> None:
         if self._can_skip or self.training.needs_closing:
             rows = self._statistics.applied_rows.read_value()
-            graph.when(
-                rows > 0,
-                lambda: self.training.close(self._marks, rows),
-                lambda: _restore(self._journaled, self._marks),
-            )
+            graph.when(rows > 0, lambda: self.training.close(self._marks, rows), self._roll_back)
+
+    def _roll_back(self) -> None:
+        _restore(self._journaled, self._marks)
+        self.training.discard()
 
 
 def _restore(variables: list[Any], values: dict[int, Any]) -> None:

@@ -36,7 +36,6 @@ def for_worker(adoption: Any, callbacks: Any) -> Iterator[Any]:
         given.append(Lockstep(adoption))
         if listed:
             stack.enter_context(override(callbacks, "callbacks", given))
-            stack.enter_context(internals.synchronous(callbacks))
         yield callbacks if listed else given
 
 

@@ -31,7 +31,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
                 f"The dataset must give batches of known rank, but gives {source.element_spec}. "
                 "Call `.batch(size)` on it, or `tf.ensure_shape` in its `map`."
             )
-        self.source = source
+        self.source = _without_tuning_thread(source)
         self._element_spec = tf.nest.map_structure(with_any_rows, source.element_spec)
         dtypes = [f"{spec.dtype.name} of rank {spec.shape.rank}" for spec in specs]
         with tf.init_scope():
@@ -124,6 +124,19 @@ class DistributedIterator(tf.distribute.DistributedIterator, internals.Composite
 
     def __iter__(self) -> "DistributedIterator":
         return self
+
+
+def _without_tuning_thread(source: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off `tf.data`'s tuner, unless the user has set it. `AUTOTUNE` then means all threads.
+
+    The tuner's thread can miss the signal to stop, most often on a worker that has few cores. The
+    end of an epoch then stalls for up to a minute, and every other worker with it.
+    """
+    if tf.executing_eagerly() and source.options().autotune.enabled is not None:
+        return source
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return source.with_options(options)
 
 
 def _next_as_optional(iterator: DistributedIterator) -> tf.experimental.Optional:

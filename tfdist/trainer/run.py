@@ -25,7 +25,7 @@ _POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "bf16.32": "mixed_bfl
 def train(config: Config, images: ImageSet, plan: Plan, command_line: str) -> None:
     workers, training = config.workers, config.training
     strategy = tfdist.DataParallelStrategy(
-        bucket_bytes=workers.max_cross_replica_buffer_size, timeout=workers.timeout
+        workers.transport, workers.max_cross_replica_buffer_size, workers.timeout
     )
     config = _with_precision(config)
     seed = _seed(strategy, training.seed)

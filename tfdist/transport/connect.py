@@ -1,15 +1,21 @@
 """Chooses a transport and joins the job. A process joins once, however many strategies it makes."""
 
+import functools
+
 import tensorflow as tf
 
-from tfdist import cluster
+from tfdist import cluster, internals
 from tfdist.errors import UsageError, require_positive
+from tfdist.transport import mpi_world, tensorflow_world
 from tfdist.transport.base import Transport
+from tfdist.transport.mpi import MpiTransport
+from tfdist.transport.tensorflow import TensorFlowTransport
 
 DEFAULT_TIMEOUT = 600.0
 
-_NAMES = ("auto", "mpi")
+_NAMES = ("auto", "mpi", "tensorflow")
 _connected: dict[str, Transport] = {}
+_mpi: list[mpi_world.World] = []
 
 
 def connect(name: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> Transport:
@@ -20,16 +26,59 @@ def connect(name: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> Transport:
     place = cluster.detect()
     if place.size == 1:
         return Transport(0, 1, timeout, None)
-    if "mpi" not in _connected:
-        from tfdist.transport.mpi import MpiTransport
-        from tfdist.transport.mpi_world import World
-
-        _connected["mpi"] = MpiTransport(World(place, timeout), timeout)
-    _connected["mpi"].timeout = timeout
-    return _connected["mpi"]
+    if name == "auto":
+        on_gpus = bool(tf.config.list_physical_devices("GPU"))
+        name = next(iter(_connected), "tensorflow" if place.addresses or on_gpus else "mpi")
+    if name not in _connected:
+        claim_gpu(place, exclusive=name == "tensorflow")
+        _connected[name] = _open(name, place, timeout)
+    _connected[name].timeout = timeout
+    return _connected[name]
 
 
 def current() -> Transport:
     """The transport of the strategy in whose scope the caller is, or else the job's."""
     transport = getattr(tf.distribute.get_strategy(), "transport", None)
-    return transport or next(iter(_connected.values()), None) or connect()
+    return transport or next(iter(_connected.values()), None) or _default()
+
+
+@functools.cache
+def _default() -> Transport:
+    with tf.init_scope():
+        return connect()
+
+
+def claim_gpu(place: cluster.Cluster, exclusive: bool) -> None:
+    """Hides all GPUs but this worker's, unless the program or its scheduler has chosen already."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if len(gpus) <= 1:
+        return
+    if internals.has_started():
+        raise UsageError(
+            "Each worker must pick its GPU before TensorFlow does any work. Create the strategy "
+            "first, before any tensor, dataset or model."
+        )
+    if exclusive and place.local_rank >= len(gpus):
+        raise UsageError(
+            f"NCCL needs one GPU for each worker, and this host has only {len(gpus)}. Start fewer "
+            'workers, or let them share with `transport="mpi"`.'
+        )
+    mine = gpus[place.local_rank % len(gpus)]
+    tf.config.set_visible_devices(mine, "GPU")
+    if not exclusive:
+        tf.config.experimental.set_memory_growth(mine, True)
+
+
+def _open(name: str, place: cluster.Cluster, timeout: float) -> Transport:
+    if place.addresses and name == "mpi":
+        raise UsageError(
+            'This job was described by TF_CONFIG or a plain `srun`, which `transport="mpi"` cannot '
+            'join. Leave the transport at "auto", or start the job with an MPI launcher.'
+        )
+    if not place.addresses and not _mpi:
+        _mpi.append(mpi_world.World(place, timeout))
+    if name == "mpi":
+        return MpiTransport(_mpi[0], timeout)
+    addresses = place.addresses or tensorflow_world.choose_addresses(_mpi[0], place.size, timeout)
+    world = tensorflow_world.World(place.rank, addresses, timeout)
+    return TensorFlowTransport(world, place.size, timeout)

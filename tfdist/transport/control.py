@@ -23,6 +23,9 @@ class Control(abc.ABC):
     def poll(self, peer: int, topic: str) -> str | None:
         """Takes the oldest message from `peer` on `topic`, if there is one."""
 
+    def drain(self, deadline: float) -> None:  # noqa: B027
+        """Sees what was posted on its way, where that takes more work from this worker."""
+
     def has_left(self, peer: int) -> bool:
         """Whether `peer` is known to have exited."""
         return False
@@ -39,6 +42,7 @@ class Control(abc.ABC):
         text = json.dumps(values)
         for peer in others:
             self.post(peer, topic, text)
+        self.drain(time.monotonic() + timeout)
         return json.loads(text)
 
     def _take(self, peer: int, topic: str, deadline: float, timeout: float) -> Any:

@@ -3,12 +3,12 @@
 import atexit
 import collections
 import contextlib
-import faulthandler
 import json
 import os
 import re
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import mpi4py
 from tfdist import cluster
 from tfdist.errors import UsageError
 from tfdist.transport.control import Control
+from tfdist.transport.watchdog import killed_after
 
 _LEFT = "left"
 
@@ -61,6 +62,11 @@ class World(Control):
             waiting = self._inbox[peer, topic]
             return waiting.popleft() if waiting else None
 
+    def drain(self, deadline: float) -> None:
+        while self._sending and time.monotonic() < deadline:
+            self._collect()
+            os.sched_yield()
+
     def has_left(self, peer: int) -> bool:
         return self.completed_on_leaving(peer) is not None
 
@@ -87,6 +93,7 @@ class World(Control):
             return
         for peer in set(range(self._comm.size)) - {self.rank}:
             self.post(peer, _LEFT, json.dumps(self.completed))
+        self.drain(time.monotonic() + 1)
         # Other launchers end the job when a worker exits unfinalized. Ours reads exit statuses,
         # and MPI_Finalize would hold back a failing one for as long as any worker runs.
         if ours and cluster.LAUNCHED not in os.environ:
@@ -101,12 +108,8 @@ def _start(timeout: float) -> tuple[Any, bool]:
 
     if MPI.Is_initialized():
         return MPI, False
-    # MPI_Init waits for every worker, has no time limit, and holds the interpreter's lock.
-    faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
-    try:
+    with killed_after(timeout, f"Not all of the MPI workers started within {timeout:g} s."):
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
     return MPI, True
 
 
