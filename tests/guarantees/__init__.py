@@ -1,0 +1,1 @@
+"""The rules of docs/guarantees.md, on real worker processes."""

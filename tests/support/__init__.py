@@ -1,0 +1,1 @@
+"""What the tests share: real worker processes, commands, small models and their oracle."""

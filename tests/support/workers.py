@@ -1,0 +1,171 @@
+"""Runs test methods on real worker processes, which stay up from one test to the next.
+
+class SomeTest(workers.TestCase):
+    @workers.on(2, 3)
+    def test_something(self):
+        ...  # runs on every worker of a job of 2, then of a job of 3; see self.strategy
+
+"""
+
+import contextlib
+import functools
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from multiprocessing import connection
+from pathlib import Path
+from unittest import mock
+
+import tensorflow as tf
+from absl.testing import parameterized
+
+import tfdist
+from tests.support.commands import ROOT
+
+_TEST_SECONDS = 240
+_pools = {}
+_here = {}  # in a worker: its strategy, and the folder that the test's workers share
+
+
+class TestCase(tf.test.TestCase, parameterized.TestCase):
+    test_session = None  # a helper of the base class, which pytest would take for a test
+
+    @property
+    def strategy(self):
+        return _here["strategy"]
+
+    @property
+    def rank(self):
+        return self.strategy.rank
+
+    @property
+    def size(self):
+        return self.strategy.size
+
+    @functools.cached_property
+    def folder(self):
+        """An empty folder, the same on all workers."""
+        return Path(_here.get("folder") or self.enter_context(tempfile.TemporaryDirectory()))
+
+    def timeout(self, seconds):
+        return mock.patch.object(self.strategy.transport, "timeout", seconds)
+
+    def everyones(self, value):
+        return self.strategy.transport.share("a test's comparison", value)
+
+    def assertSameOnAllWorkers(self, *values):
+        mine = [repr(v.tolist() if hasattr(v, "tolist") else v) for v in tf.nest.flatten(values)]
+        for theirs in self.everyones(mine):
+            self.assertEqual(theirs, mine)
+
+
+def on(*sizes, transports=("mpi",)):
+    def decorate(test):
+        @functools.wraps(test)
+        def run(self, *args, **kwargs):
+            if _here:
+                return test(self, *args, **kwargs)
+            for size in sizes:
+                for transport in transports if size > 1 else ["auto"]:
+                    _run_on(size, transport, self)
+
+        return run
+
+    return decorate
+
+
+def in_turn(*cases):
+    """Parameterizes a test, whose cases run on two workers and on three in turn."""
+
+    def decorate(test):
+        @parameterized.parameters((2 + index % 2, case) for index, case in enumerate(cases))
+        @functools.wraps(test)
+        def run(self, size, case):
+            on(size)(test)(self, *(case if isinstance(case, tuple) else [case]))
+
+        return run
+
+    return decorate
+
+
+def _run_on(size, transport, case):
+    key = size, transport
+    if key not in _pools:
+        _pools[key] = _Pool(size, transport)
+    failure = "interrupted"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            order = type(case).__module__, type(case).__name__, case._testMethodName, folder
+            failure = _pools[key].run(order)
+    finally:
+        if failure:  # the other workers may be waiting in a collective
+            _pools.pop(key).close()
+    if failure:
+        case.fail(f"With {size} workers on {transport}: {failure}")
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+class _Pool:
+    def __init__(self, size, transport):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        address = f"{self._folder.name}/socket"
+        launch = [sys.executable, "-m", "tfdist.launch", "--nproc", str(size)]
+        with socket.socket(socket.AF_UNIX) as door, self._log.open("w") as log:
+            door.bind(address)
+            door.listen(size)
+            door.settimeout(_TEST_SECONDS)
+            self._job = subprocess.Popen(
+                [*launch, "-m", "tests.support.worker", address, transport],
+                cwd=ROOT,
+                stdout=log,
+                stderr=log,
+            )
+            self._lines = [connection.Connection(door.accept()[0].detach()) for _ in range(size)]
+
+    def run(self, order):
+        """The first failure, or None."""
+        already_logged = self._log.stat().st_size
+        waiting, deadline = list(self._lines), time.monotonic() + _TEST_SECONDS
+        try:
+            for line in self._lines:
+                line.send_bytes(json.dumps(order).encode())
+            while waiting:
+                ready = connection.wait(waiting, deadline - time.monotonic())
+                if not ready:
+                    raise TimeoutError(f"no answer in {_TEST_SECONDS} s")
+                for line in ready:
+                    waiting.remove(line)
+                    if failure := line.recv_bytes().decode():
+                        return failure
+        except (EOFError, OSError) as error:
+            return f"{error!r}\n{self._log.read_text()[already_logged:][-4000:]}"
+
+    def close(self):
+        self._job.terminate()
+        self._job.wait(60)
+        self._folder.cleanup()
+
+
+def serve(address, transport):
+    line = connection.Client(address)
+    _here["strategy"] = tfdist.DataParallelStrategy(transport, timeout=120)
+    with contextlib.suppress(EOFError):
+        while True:
+            module, kind, method, _here["folder"] = json.loads(line.recv_bytes())
+            result = unittest.TestResult()
+            getattr(importlib.import_module(module), kind)(method).run(result)
+            problems = [text for _, text in result.errors + result.failures + result.skipped]
+            rank = _here["strategy"].rank
+            line.send_bytes("".join(f"rank {rank}: {text}" for text in problems).encode())
+    os._exit(0)

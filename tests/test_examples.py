@@ -1,0 +1,48 @@
+"""The examples and the code in the docs, run as they are on two workers."""
+
+import contextlib
+import io
+import re
+import runpy
+
+import keras
+from absl.testing import parameterized
+
+from tests.support import oracle, workers
+from tests.support.commands import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+class ExamplesTest(workers.TestCase):
+    @parameterized.parameters(sorted(path.name for path in ROOT.glob("examples/*.py")))
+    @workers.on(2)
+    def test_example_learns(self, name):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(ROOT / "examples" / name)
+        if self.strategy.is_chief:
+            self.assertGreater(float(output.getvalue().rpartition("\naccuracy: ")[2]), 0.95)
+        else:
+            self.assertEmpty(output.getvalue())
+
+    @parameterized.parameters(str(page.relative_to(ROOT)) for page in PAGES if code_of(page))
+    @workers.on(2)
+    def test_the_code_of_a_page_runs_and_keeps_the_workers_equal(self, page):
+        """A page's blocks run in order, and may take `build_model`, `x` and `y` for granted."""
+        x, y = oracle.table(64)
+        names = {"build_model": oracle.network, "x": x, "y": y}
+        with contextlib.chdir(self.folder), contextlib.redirect_stdout(io.StringIO()):
+            for block in code_of(ROOT / page):
+                exec(block, names)
+                self.everyones("done")
+        self.assertIsInstance(names["model"], keras.Model)
+        self.assertSameOnAllWorkers(names["model"].get_weights())
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+                self.assertTrue((page.parent / target).exists(), f"{page.name} links to {target}")

@@ -1,0 +1,126 @@
+"""One test for each private name of Keras and TensorFlow, to show which one an upgrade broke."""
+
+import inspect
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+from tests.support import oracle, workers
+from tests.support.oracle import batched, network, sgd, table
+from tfdist import internals
+
+
+class InternalsTest(workers.TestCase):
+    @parameterized.parameters(
+        (keras.Model, internals.FINAL_LOGS, "self logs"),
+        (keras.Model, internals.ADDED_LOSS, "self loss"),
+        (keras.Model, internals.BUILD_FROM_INPUT, "self iterator data_batch"),
+        (keras.callbacks.ModelCheckpoint, internals.SAVE_MODEL, "self epoch batch logs"),
+        (keras.callbacks.BackupAndRestore, internals.SAVE_MODEL, "self"),
+        (*internals.REDUCE_LOSS, "values sample_weight mask reduction dtype"),
+        (internals.Trainer, "__init__", "self"),
+        (internals.BaseOptimizer, "apply", "self grads trainable_variables"),
+        (internals.TFDatasetAdapter, "get_tf_dataset", "self"),
+    )
+    def test_signature(self, owner, name, parameters):
+        self.assertEqual(
+            list(inspect.signature(getattr(owner, name)).parameters), parameters.split()
+        )
+
+    def test_base_classes(self):
+        self.assertIs(keras.Model.compile, internals.BaseTrainer.compile)
+        self.assertTrue(issubclass(keras.Model, internals.Trainer))
+        self.assertIs(keras.optimizers.Adam.apply, internals.BaseOptimizer.apply)
+        self.assertTrue(issubclass(tf.SparseTensor, internals.CompositeTensor))
+
+    def test_every_loss_goes_through_reduce_loss(self):
+        with mock.patch.object(*internals.REDUCE_LOSS, return_value=7):
+            self.assertEqual(keras.losses.Huber()([1.0], [2.0]), 7)
+
+    def test_seed_state_and_own_variables(self):
+        model = network(keras.layers.Dropout(0.5))
+        names = [
+            v.name for layer in internals.layers(model) for v in internals.own_variables(layer)
+        ]
+        self.assertCountEqual(names, ["kernel", "bias", internals.SEED_STATE, "kernel", "bias"])
+
+    def test_initial_epoch(self):
+        model = oracle.reference()
+        setattr(model, internals.INITIAL_EPOCH, 2)
+        self.assertEqual(model.fit(*table(2), epochs=3, verbose=0).epoch, [2])
+
+    def test_set_strategy(self):
+        internals.set_strategy(model := network(), "ours")
+        self.assertEqual(model.distribute_strategy, "ours")
+
+    def test_build_and_the_metrics_that_it_makes(self):
+        model = oracle.compiled(network, sgd, metrics=["accuracy"])
+        internals.build(model, batched(table(2), 2).element_spec)
+        self.assertTrue(model.optimizer.built)
+        loss, given = model.metrics
+        self.assertEqual(internals.loss_trackers(model), [loss])
+        self.assertEqual([internals.is_compile_metrics(m) for m in model.metrics], [False, True])
+        self.assertEqual([metric.name for metric in internals.submetrics(given)], ["accuracy"])
+        self.assertEmpty(internals.submetrics(loss))
+
+    def test_datasets(self):
+        data = internals.with_class_weight(internals.as_dataset(np.ones(2), np.arange(2)), {1: 5})
+        self.assertAllEqual(next(iter(data))[2], [1, 5])
+
+    def test_input_spec(self):
+        model, data = oracle.reference(), batched(table(2), 2)
+        with mock.patch.object(model, internals.BUILD_FROM_INPUT) as build:
+            model.evaluate(data, verbose=0)
+        self.assertEqual(
+            internals.input_spec(build.call_args.kwargs["iterator"]), data.element_spec
+        )
+
+    def test_restart(self):
+        next(iterator := iter(data := tf.data.Dataset.range(3)))
+        internals.restart(iterator, data)
+        self.assertEqual(next(iterator), 0)
+
+    def test_an_optimizers_variables_and_rate(self):
+        optimizer, variables = sgd(use_ema=True), network().weights
+        internals.register_variables(optimizer, variables)
+        self.assertLen(optimizer.variables, 2)
+        self.assertIs(internals.known_variables(optimizer)[2], variables[2])
+        self.assertEqual(internals.variable_index(optimizer, variables[3]), 3)
+        self.assertIs(internals.rate_source(optimizer), optimizer.learning_rate)
+
+    def test_move_optimizer_and_without_all_reduce(self):
+        strategy = oracle.mirrored()
+        with strategy.scope():
+            weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        self.assertIs(optimizer._distribution_strategy, strategy)
+        with internals.without_all_reduce(optimizer):
+            strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
+        self.assertEqual(float(weight.numpy()), -1)
+
+    def test_with_autograph(self):
+        def sign(x):
+            if x > 0:
+                return 1
+            return -1
+
+        self.assertEqual(
+            tf.function(internals.with_autograph(sign), autograph=False)(tf.ones([])), 1
+        )
+
+    def test_unseen_variable(self):
+        with tf.variable_creator_scope(lambda *args, **kwargs: self.fail("seen")):
+            self.assertEqual(internals.unseen_variable(3, tf.int64).numpy(), 3)
+
+    def test_out_of_line(self):
+        function = internals.out_of_line(lambda: tf.zeros([])).get_concrete_function()
+        self.assertTrue(function.function_def.attr["_noinline"].b)
+
+    @workers.on(3, transports=("tensorflow",))
+    def test_the_cluster_and_its_store(self):
+        self.assertTrue(internals.has_started())
+        self.assertIn(f"/task:{self.rank}/", self.strategy.device)
+        internals.put_value(f"to {(self.rank + 1) % 3}", str(self.rank))
+        self.assertEqual(internals.take_value(f"to {self.rank}", 30_000), str((self.rank - 1) % 3))

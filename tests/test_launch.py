@@ -1,0 +1,120 @@
+"""The launcher, with real processes that do not load TensorFlow."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+from absl.testing import parameterized
+
+from tests.support import commands, workers
+from tfdist.launch import cores
+
+JOIN = """
+import json, os, signal, subprocess, sys, time
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+world.Barrier()
+for line in open("/proc/self/maps"):  # as tfdist does: these workers are going to be killed
+    if world.rank == 0 and "/dev/shm/mpich" in line and os.path.exists(line.split()[-1]):
+        os.unlink(line.split()[-1])
+rank = world.rank
+"""
+
+WAIT = """
+helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+world.Barrier()
+print("ready")
+time.sleep(200)
+"""
+
+
+class LaunchTest(workers.TestCase):
+    def launch(self, body, *arguments, size=2):
+        script = self.folder / "a script.py"
+        script.write_text(JOIN + body)
+        return commands.started("-m", "tfdist.launch", "--nproc", size, script, *arguments)
+
+    def test_workers_get_their_arguments_cores_and_tags(self):
+        arguments = ["a b", ":", "$HOME;", "--nproc", "9", "-m", "", "é'\""]
+        body = (
+            "threads = os.environ['TF_NUM_INTRAOP_THREADS']\n"
+            "cores = sorted(os.sched_getaffinity(0))\n"
+            "print(json.dumps([world.allreduce(rank), sys.argv[1:], cores, threads]))\n"
+            "print('no newline', end='', file=sys.stderr)"
+        )
+        with self.launch(body, *arguments) as job:
+            done = commands.finish(job)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        threads = cores.thread_variables(len(cores.available()), 2)["TF_NUM_INTRAOP_THREADS"]
+        for rank, line in enumerate(sorted(done.stdout.splitlines())):
+            expected = [1, arguments, cores.share(cores.available(), rank, 2), threads]
+            self.assertEqual(line, f"[{rank}] {json.dumps(expected)}")
+        self.assertCountEqual(done.stderr.splitlines(), ["[0] no newline", "[1] no newline"])
+
+    def test_shares_of_the_cores(self):
+        eight = list(range(8))
+        self.assertEqual([cores.share(eight, r, 3) for r in range(3)], [[0, 1], [2, 3], [4, 5]])
+        self.assertEqual(cores.share([4, 5], 2, 3), [4, 5])
+
+    def test_a_module(self):
+        done = commands.python(
+            "-m", "tfdist.launch", "--nproc", 3, "-m", "mpi4py.bench", "helloworld"
+        )
+        self.assertEqual((done.returncode, done.stdout.count("of 3 on")), (0, 3))
+
+    @parameterized.parameters(
+        ("os._exit(7)", 7, "rank 1 exited with status 7"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by signal 9"),
+        ("world.Abort(3)", None, "tfdist: rank"),
+    )
+    def test_a_failing_worker_ends_the_job(self, failure, status, message):
+        with self.launch(
+            f"print(os.getpid())\nworld.Barrier()\nif rank: {failure}\ntime.sleep(200)"
+        ) as job:
+            done = commands.finish(job)
+        self.assertNotEqual(done.returncode, 0)
+        self.assertIn(status, (None, done.returncode))
+        self.assertIn(message, done.stderr)
+        pids = [line.split()[1] for line in done.stdout.splitlines()]
+        self.assertEqual([commands.is_running(pid) for pid in pids], [False, False])
+
+    @parameterized.parameters(signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+    def test_no_port_is_open_and_no_process_is_left(self, number):
+        with self.launch(WAIT) as job:
+            self.assertEqual([job.stdout.readline()[4:] for _ in range(2)], ["ready\n"] * 2)
+            family = commands.descendants(job.pid)
+            self.assertLen(family, 7)  # mpiexec, and for each rank a keeper, a worker and its child
+            self.assertEmpty(
+                [line for pid in (job.pid, *family) for line in commands.network_sockets(pid)]
+            )
+            job.send_signal(number)
+            done = commands.finish(job)
+        commands.wait_until(lambda: not any(map(commands.is_running, family)), seconds=10)
+        self.assertEqual(done.returncode, -9 if number == signal.SIGKILL else 128 + number)
+        self.assertNotIn("Traceback", done.stderr)
+
+    def test_the_check_for_ports_can_see_one(self):
+        with socket.create_server(("127.0.0.1", 0)):
+            self.assertNotEmpty(commands.network_sockets(os.getpid()))
+
+    @workers.on(2)
+    def test_a_worker_has_no_port_and_no_file_in_shared_memory(self):
+        self.assertEmpty(commands.network_sockets(os.getpid()))
+        mapped = [
+            line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line
+        ]
+        self.assertNotEmpty(mapped)
+        self.assertEmpty([line for line in mapped if not line.endswith("(deleted)")])
+
+    @parameterized.parameters(
+        (["--nproc", "0", "setup.py"], "1 to 256 workers"),
+        (["--nproc", "2"], "name the script"),
+        (["--nproc", "2", "missing.py"], "no script 'missing.py'"),
+    )
+    def test_bad_arguments(self, arguments, message):
+        done = commands.python("-X", "importtime", "-m", "tfdist.launch", *arguments)
+        self.assertEqual(done.returncode, 2)
+        self.assertIn(message, done.stderr)
+        self.assertNotRegex(done.stderr, "Traceback|tensorflow")
