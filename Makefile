@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DATA_DIR ?= /usr/share/datasets/fashion-mnist
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tfdist.train --replicas 2
@@ -14,6 +15,13 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python -c "from tfdist.flags import helptext; print(helptext.as_markdown())" > docs/flags.md
+
+benchmark: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.trainer --data-dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.library --data-dir "$(DATA_DIR)"
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
