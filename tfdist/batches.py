@@ -62,10 +62,32 @@ def take_rows(data: Any, start: Any, stop: Any) -> Any:
             taken = tf.sparse.slice(leaf, tf.cast(corner, tf.int64), extent)
             taken.set_shape([None, *leaf.shape[1:]])
             return taken
-        taken = leaf[start:stop]
-        if isinstance(taken, tf.Tensor) and taken.shape[0] == 0 and tf.inside_function():
-            # Keras leaves a loss unreduced if it knows that there are no rows.
-            return tf.compat.v1.placeholder_with_default(taken, [None, *leaf.shape[1:]])
-        return taken
+        return leaf[start:stop]
 
     return tf.nest.map_structure(take, data)
+
+
+def with_stand_in(data: Any) -> Any:
+    """The part, or one row of zeros if it has none: oneDNN's kernels fail on an empty batch."""
+    rows = count_rows(data)
+    if isinstance(rows, int) and rows > 0:
+        return data
+    missing = 1 if isinstance(rows, int) else tf.cast(rows == 0, tf.int32)
+
+    def pad(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            shape = leaf.dense_shape + tf.one_hot(0, leaf.shape.rank, tf.cast(missing, tf.int64))
+            padded = tf.SparseTensor(leaf.indices, leaf.values, shape)
+            padded.set_shape([None, *leaf.shape[1:]])
+            return padded
+        if isinstance(leaf, tf.RaggedTensor):
+            splits = tf.pad(leaf.row_splits, [[0, missing]])
+            return tf.RaggedTensor.from_row_splits(leaf.values, splits, validate=False)
+        if not isinstance(leaf, tf.Tensor):
+            return leaf
+        paddings = [[0, missing]] + [[0, 0]] * (leaf.shape.rank - 1)
+        padded = tf.pad(leaf, paddings, constant_values=tf.zeros([], leaf.dtype))
+        padded.set_shape([None, *leaf.shape[1:]])
+        return padded
+
+    return tf.nest.map_structure(pad, data)

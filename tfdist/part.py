@@ -30,12 +30,14 @@ class Part:
     Attributes:
         factor: Multiplies this part's loss. It is 0 for an empty part, whose loss may be NaN.
         weight: This part's share of the denominator.
+        is_empty: Whether it has no rows, in which case the model computes a stand-in row.
         cargo: What travels with the gradients.
         scaled: Whether the loss has gone through a loss scale.
     """
 
     factor: Any
     weight: Any
+    is_empty: Any = False
     cargo: Cargo | None = None
     scaled: bool = False
 

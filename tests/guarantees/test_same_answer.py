@@ -240,6 +240,30 @@ class SameAnswerTest(oracle.TestCase):
             loop, self.distributed(), data, reference(), data, validation_data=data
         )
 
+    @workers.on(2)
+    def test_a3_an_empty_part_through_convolutions(self):
+        def build():
+            convolutions = [
+                layers.Conv2D(4, 3, activation="relu"),
+                layers.MaxPool2D(),
+                layers.Conv2D(3, 2),
+            ]
+            norm = layers.BatchNormalization(synchronized=True)
+            return keras.Sequential(
+                [
+                    keras.Input((8, 8, 1)),
+                    *convolutions,
+                    norm,
+                    layers.Flatten(),
+                    layers.Dense(3, "softmax"),
+                ]
+            )
+
+        x = np.random.default_rng(0).normal(size=(5, 8, 8, 1)).astype("float32")
+        data, model, ref = batched((x, table(5)[1]), 4), self.distributed(build), reference(build)
+        self.assertTrainsLike("model.fit", model, data, ref, data, epochs=1, validation_data=data)
+        self.assertSame(model.predict(data, verbose=0), ref(x))
+
     @in_turn("mask", "ignore_class")
     def test_a3_parts_are_weighted_by_their_tokens(self, how):
         # Micro-batches of 1, 9, 30 and 0 valid tokens, then a window without any.

@@ -95,6 +95,10 @@ def reduce_scatter(transport: Transport, tensor: tf.Tensor, op: str) -> tf.Tenso
 
 def gather(transport: Transport, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Joins tensors along a first axis that may differ. Returns that and each worker's rows."""
+    if isinstance(tensor, tf.RaggedTensor):
+        values, _ = gather(transport, tensor.values)
+        lengths, rows = gather(transport, tensor.row_lengths())
+        return tf.RaggedTensor.from_row_lengths(values, lengths), rows
     if tensor.dtype == tf.string:
         flat = tf.reshape(tensor, [-1])
         text, _ = gather(transport, to_bytes(tf.strings.reduce_join(flat)))

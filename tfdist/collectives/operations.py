@@ -51,13 +51,17 @@ def allgather(value: Any, axis: int = 0, *, group: Group = None) -> Any:
             start = tf.reduce_sum(rows[: among.rank])
             return joined, lambda dy: moves.reduce(among, dy)[start : start + rows[among.rank]]
 
-        tensor = tensor[None] if tensor.shape.rank == 0 else tensor
+        is_scalar = tensor.shape.rank == 0
+        tensor = tensor[None] if is_scalar else tensor
         if not -tensor.shape.rank <= axis < tensor.shape.rank:
             raise UsageError(f"A tensor of shape {tensor.shape} has no axis {axis}.")
         order = list(range(tensor.shape.rank))
         order[0], order[axis] = order[axis], order[0]
         swap = (lambda x: x) if order[0] == 0 else (lambda x: tf.transpose(x, order))
-        return swap(_differentiable(forward, swap(tensor)))
+        tensor = swap(tensor)
+        if (here := part.current()) and axis == 0 and not is_scalar:
+            tensor = tensor[: tf.where(here.is_empty, 0, tf.shape(tensor)[0])]  # no stand-in
+        return swap(_differentiable(forward, tensor))
 
     return _each(gather, value)
 
@@ -120,7 +124,14 @@ def _reduce(among: Transport, op: str, tensor: tf.Tensor) -> tf.Tensor:
             lambda dy: moves.reduce(among, dy) * _slope(among, op, tf.cast(mine, dy.dtype)),
         )
 
+    if (here := part.current()) and op != "mean":  # a stand-in row contributes nothing
+        tensor = tf.where(here.is_empty, _neutral(op, tensor.dtype), tensor)
     return _differentiable(forward, tensor)
+
+
+def _neutral(op: str, dtype: tf.DType) -> tf.Tensor:
+    low, high = (0, 1) if dtype == tf.bool else (dtype.min, dtype.max)
+    return tf.constant({"sum": 0, "product": 1, "min": high, "max": low}[op], dtype)
 
 
 def _slope(among: Transport, op: str, mine: tf.Tensor) -> Any:

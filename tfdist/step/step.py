@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import graph, internals
-from tfdist.batches import Batch
+from tfdist.batches import Batch, with_stand_in
 from tfdist.optimizers import Accumulate, LossScale
 from tfdist.optimizers.wrapper import find
 from tfdist.part import Part
@@ -59,7 +59,7 @@ class Step:
 
         def apply() -> None:
             self._statistics.clear()
-            with Part(0.0, 0.0, self._statistics).active():
+            with Part(0.0, 0.0, cargo=self._statistics).active():
                 self._strategy.run(window.flush, args=(self._model.optimizer,))
             self._close_window()
 
@@ -105,8 +105,8 @@ class Step:
             run = tf.function(run, jit_compile=True, autograph=False)
         before = {id(variable): tf.convert_to_tensor(variable) for variable in meter.variables}
         rows = tf.cast(batch.rows, tf.float32)
-        run(batch.data, rows, rows / batch.total_rows * tf.cast(opens, tf.float32))
-        # An empty part must run, for the sake of its collectives, but a mean over it is NaN.
+        run(with_stand_in(batch.data), rows, rows / batch.total_rows * tf.cast(opens, tf.float32))
+        # An empty part must run, for the sake of its collectives, but its stand-in must not count.
         graph.when(batch.rows == 0, lambda: _restore(meter.variables, before))
         return before
 

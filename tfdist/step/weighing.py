@@ -39,7 +39,7 @@ class Weighing:
 
     def __init__(self, model: keras.Model, rows: Any, share: Any) -> None:
         self.by_rows = self.latest = self.overall = Term("rows", rows, rows)
-        self.part = Part(rows, rows)
+        self.part = Part(rows, rows, is_empty=rows == 0)
         self._model = model
         self._share = share
         self._terms: list[Term] | None = []
@@ -95,7 +95,7 @@ class Weighing:
         count = tf.reduce_sum(functools.reduce(_multiply, weights))
         # A part without one valid token still has the gradient of its regularizers, which is all
         # there is if no other part has a token either.
-        count = tf.where(count == 0, rows * 1e-10, count)
+        count = tf.where((count == 0) | (rows == 0), rows * 1e-10, count)
         return Term("count", count, count)
 
     def _combine(self, terms: list[Term]) -> None:

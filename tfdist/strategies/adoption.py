@@ -16,8 +16,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist import batches, collectives, graph, internals
+from tfdist import batches, graph, internals
 from tfdist.batches import Batch
+from tfdist.collectives import moves
 from tfdist.optimizers.wrapper import wrappers
 from tfdist.overrides import override
 from tfdist.step import Step
@@ -173,10 +174,22 @@ class Adoption:
         (self._reset if self._step else self._stock("reset_metrics"))()
 
     def _make_predict_function(self, force: bool = False) -> None:
+        def predict_part(part: Any) -> Any:
+            outputs = self.strategy.run(
+                self.model.predict_step, args=(batches.with_stand_in(part),)
+            )
+            is_empty = batches.count_rows(part) == 0
+
+            def join(output: Any) -> Any:
+                output = output[None] if output.shape.rank == 0 else output
+                output = output[: tf.where(is_empty, 0, batches.count_rows(output))]
+                return moves.gather(self.strategy.transport, output)[0]
+
+            with self.strategy.transport.uncounted():
+                return tf.nest.map_structure(join, outputs)
+
         def predict(parts: list[Any]) -> Any:
-            outputs = [self.strategy.run(self.model.predict_step, args=(part,)) for part in parts]
-            with self.strategy.entered(), self.strategy.transport.uncounted():
-                outputs = [collectives.allgather(output) for output in outputs]
+            outputs = [predict_part(part) for part in parts]
             return tf.nest.map_structure(lambda *pieces: tf.concat(pieces, 0), *outputs)
 
         if force or self.model.predict_function is None:
