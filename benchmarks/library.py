@@ -16,7 +16,7 @@ from benchmarks import harness
 from tfdist import data, models
 from tfdist.optimizers import Accumulate, LossScale
 
-GLOBAL_BATCH, BLOCK, BATCHES = 64, 25, 400
+GLOBAL_BATCH, BLOCK, BATCHES = 64, 25, 100
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -88,7 +88,7 @@ def compare(name: str, folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.library", description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, help="Fashion-MNIST's IDX files")
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=5, metavar="1..9")
+    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=11, metavar="1..25")
     parser.add_argument("--compare", choices=("loops", "wrappers"), help="run one, in this process")
     options = parser.parse_args()
     if options.compare:

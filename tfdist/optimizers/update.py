@@ -145,10 +145,10 @@ def _is_ours(strategy: tf.distribute.Strategy) -> bool:
 
 
 def _gains_from_xla(optimizer: keras.Optimizer, variables: list[Any]) -> bool:
-    """Whether to compile the update. A user's own code in it might not compile, so it is not."""
+    """Whether to compile the update. Code that is not Keras's own might not compile."""
 
     def is_known(thing: Any) -> bool:
-        return type(thing).__module__.partition(".")[0] in ("keras", "tfdist")
+        return type(thing).__module__.partition(".")[0] == "keras"
 
     return (
         tf.inside_function()

@@ -1,10 +1,14 @@
-"""The trainer's update rules. Their weight decay is part of the gradient, except in AdamW."""
+"""The trainer's update rules, on TensorFlow's kernels that update a variable in one pass.
+
+`l2` times the weight is added to the gradient. Keras's own `weight_decay` is AdamW's kind.
+"""
 
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfdist import internals
 from tfdist.flags import Config
 from tfdist.optimizers import Accumulate, LossScale
 from tfdist.trainer.schedules import LearningRate
@@ -13,9 +17,9 @@ from tfdist.trainer.schedules import LearningRate
 def build(config: Config, rate: LearningRate) -> keras.Optimizer:
     options = config.optimiser
     if options.optimiser == "adamw":
-        optimizer = keras.optimizers.AdamW(rate, weight_decay=options.weight_decay)
+        optimizer = Adam(rate, weight_decay=options.weight_decay)
     elif options.optimiser == "adam":
-        optimizer = Adam(rate, options.weight_decay)
+        optimizer = Adam(rate, l2=options.weight_decay)
     else:
         momentum = options.momentum if options.optimiser == "momentum" else 0.0
         optimizer = Momentum(rate, options.weight_decay, momentum)
@@ -36,24 +40,60 @@ class Momentum(keras.Optimizer):
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
         if self.momentum:
-            self._velocities = self.add_optimizer_variables(variables, "velocity")
+            self.velocities = self.add_optimizer_variables(variables, "velocity")
 
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
-        step = _with_decay(gradient, variable, self.l2)
-        if self.momentum:
-            velocity = self._velocities[self._get_variable_index(variable)]
-            step += self.momentum * velocity
-            self.assign(velocity, step)
-        self.assign_sub(variable, tf.cast(learning_rate, step.dtype) * step)
+        gradient = _with_decay(gradient, variable, self.l2)
+        if not self.momentum:
+            tf.raw_ops.ResourceApplyGradientDescent(
+                var=variable.handle, alpha=learning_rate, delta=gradient
+            )
+            return
+        velocity = self.velocities[internals.variable_index(self, variable)]
+        tf.raw_ops.ResourceApplyMomentum(
+            var=variable.handle,
+            accum=velocity.handle,
+            lr=learning_rate,
+            grad=gradient,
+            momentum=self.momentum,
+        )
 
 
-class Adam(keras.optimizers.Adam):
-    def __init__(self, learning_rate: Any, l2: float) -> None:
-        super().__init__(learning_rate)
+class Adam(keras.Optimizer):
+    """Keras's Adam at its default settings."""
+
+    BETAS = (0.9, 0.999)
+    EPSILON = 1e-7
+
+    def __init__(
+        self, learning_rate: Any, l2: float = 0.0, weight_decay: float | None = None
+    ) -> None:
+        super().__init__(learning_rate, weight_decay)
         self.l2 = l2
 
+    def build(self, variables: list[Any]) -> None:
+        super().build(variables)
+        self.means, self.squares = self.add_optimizer_variables(variables, ["mean", "square"])
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        step = tf.cast(self.iterations + 1, tf.float32)
+        self._powers = tf.constant(self.BETAS) ** step  # once, not for each variable
+        super().apply(grads, trainable_variables)
+
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
-        super().update_step(_with_decay(gradient, variable, self.l2), variable, learning_rate)
+        index = internals.variable_index(self, variable)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self.means[index].handle,
+            v=self.squares[index].handle,
+            beta1_power=self._powers[0],
+            beta2_power=self._powers[1],
+            lr=learning_rate,
+            beta1=self.BETAS[0],
+            beta2=self.BETAS[1],
+            epsilon=self.EPSILON,
+            grad=_with_decay(gradient, variable, self.l2),
+        )
 
 
 def _with_decay(gradient: tf.Tensor, variable: Any, l2: float) -> tf.Tensor:
