@@ -40,12 +40,10 @@ class InternalsTest(workers.TestCase):
         with mock.patch.object(*internals.REDUCE_LOSS, return_value=7):
             self.assertEqual(keras.losses.Huber()([1.0], [2.0]), 7)
 
-    def test_seed_state_and_own_variables(self):
-        model = network(keras.layers.Dropout(0.5))
-        names = [
-            v.name for layer in internals.layers(model) for v in internals.own_variables(layer)
-        ]
-        self.assertCountEqual(names, ["kernel", "bias", internals.SEED_STATE, "kernel", "bias"])
+    def test_seed_state_and_own_state(self):
+        model = network(keras.layers.Dropout(0.5), keras.layers.BatchNormalization())
+        names = [v.name for layer in internals.layers(model) for v in internals.own_state(layer)]
+        self.assertCountEqual(names, ["moving_mean", "moving_variance", internals.SEED_STATE])
 
     def test_initial_epoch(self):
         model = oracle.reference()
@@ -59,7 +57,7 @@ class InternalsTest(workers.TestCase):
     def test_build_and_the_metrics_that_it_makes(self):
         model = oracle.compiled(network, sgd, metrics=["accuracy"])
         internals.build(model, batched(table(2), 2).element_spec)
-        self.assertTrue(model.optimizer.built)
+        self.assertTrue(internals.compiled_loss(model).built)
         loss, given = model.metrics
         self.assertEqual(internals.loss_trackers(model), [loss])
         self.assertEqual([internals.is_compile_metrics(m) for m in model.metrics], [False, True])
@@ -87,7 +85,7 @@ class InternalsTest(workers.TestCase):
         optimizer, variables = sgd(use_ema=True), network().weights
         internals.register_variables(optimizer, variables)
         self.assertLen(optimizer.variables, 2)
-        self.assertIs(internals.known_variables(optimizer)[2], variables[2])
+        self.assertIs(internals.known_state(optimizer)[2], variables[2])
         self.assertEqual(internals.variable_index(optimizer, variables[3]), 3)
         self.assertIs(internals.rate_source(optimizer), optimizer.learning_rate)
 

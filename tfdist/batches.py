@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfdist import graph
 from tfdist.errors import UsageError
 
 _WITH_ROWS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
@@ -25,9 +26,13 @@ class Batch(NamedTuple):
         return count_rows(self.data)
 
 
+def _with_rows(data: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(data) if isinstance(leaf, _WITH_ROWS)]
+
+
 def count_rows(data: Any) -> Any:
     """The rows of a batch: a number where it is known in advance, or else a tensor."""
-    first = next(leaf for leaf in tf.nest.flatten(data) if isinstance(leaf, _WITH_ROWS))
+    first = _with_rows(data)[0]
     if first.shape[0] is not None:
         return first.shape[0]
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
@@ -46,6 +51,13 @@ def part_of(data: Any, rank: int, size: int) -> Batch:
     total = tf.cast(rows, tf.float32)
     if size == 1:
         return Batch(data, total)
+    error = UsageError(
+        "The tensors of a batch differ in their first dimension, so it cannot be split by rows. "
+        "Give each worker its own batches with `strategy.distribute_datasets_from_function`."
+    )
+    others = [count_rows(leaf) for leaf in _with_rows(data)[1:] if leaf.shape.rank]
+    if others:
+        graph.require(tf.reduce_all(tf.stack(others) == rows), error)
     start, stop = ((rows * worker + size - 1) // size for worker in (rank, rank + 1))
     return Batch(take_rows(data, start, stop), total)
 

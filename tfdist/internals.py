@@ -52,13 +52,14 @@ INITIAL_EPOCH = "_initial_epoch"
 SAVE_MODEL = "_save_model"
 
 
-def set_strategy(model: keras.Model, strategy: tf.distribute.Strategy) -> None:
-    vars(model)["_distribute_strategy"] = strategy
+def set_strategy(owner: keras.Model | tf.Variable, strategy: tf.distribute.Strategy) -> None:
+    vars(owner)["_distribute_strategy"] = strategy
 
 
 def build(model: keras.Model, batch: Any) -> None:
-    """Creates the variables of a compiled model, its metrics and its optimizer, running nothing."""
-    model._symbolic_build(data_batch=batch)
+    """Creates the variables of a compiled model and of its metrics, running nothing."""
+    with override(model, "optimizer", None):
+        model._symbolic_build(data_batch=batch)
 
 
 def layers(model: keras.Model) -> list[keras.Layer]:
@@ -66,10 +67,15 @@ def layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """A layer's weights and random states, without those of the layers below it."""
+def own_state(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's own random states, and those of its weights that were never trainable."""
     seeds = [generator.state for generator in layer._seed_generators]
-    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+    return [*layer._non_trainable_variables, *seeds]
+
+
+def compiled_loss(model: keras.Model) -> keras.losses.Loss | None:
+    """The object that computes all the losses that were given to `compile`."""
+    return model._compile_loss
 
 
 def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
@@ -86,9 +92,19 @@ def is_compile_metrics(metric: keras.Metric) -> bool:
     return isinstance(metric, CompileMetrics)
 
 
-def as_dataset(x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> tf.data.Dataset:
+def as_dataset(x: Any, y: Any = None, sample_weight: Any = None) -> tf.data.Dataset:
     """Whatever `model.fit` accepts as input, as a dataset of batches."""
-    return get_data_adapter(x, y, sample_weight, **options).get_tf_dataset()
+    adapter = get_data_adapter(x, y, sample_weight)
+    dataset = adapter.get_tf_dataset()
+    if not isinstance(x, keras.utils.PyDataset):
+        return dataset
+
+    def one_pass() -> Iterator[Any]:
+        adapter.on_epoch_begin()
+        yield from adapter.get_numpy_iterator()
+        adapter.on_epoch_end()
+
+    return tf.data.Dataset.from_generator(one_pass, output_signature=dataset.element_spec)
 
 
 def with_class_weight(dataset: tf.data.Dataset, class_weight: Any) -> tf.data.Dataset:

@@ -60,9 +60,11 @@ def fit(
     validation = None if validation_data is None else _distributed(adoption, validation_data)
     if validation and validation.cardinality == tf.data.INFINITE_CARDINALITY:
         raise UsageError("`validation_data` never ends. Remove its `.repeat()`, or add `.take(n)`.")
-    adoption.build(train.element_spec)
+    adoption.build(train.element_spec, training=True)
 
     given = keras.tree.flatten(callbacks or [])
+    if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given):
+        raise UsageError("`tfdist.fit` cannot resume from BackupAndRestore. Use `model.fit`.")
     mine = [steps, period, steps_per_call, bool(given), any(map(_prepares_evaluation, given))]
     everyone = adoption.strategy.transport.share("tfdist.fit", mine)
     if any(theirs[:3] != mine[:3] for theirs in everyone):

@@ -53,7 +53,7 @@ class Accumulate(Wrapper):
         self._weight = self.add_state("weight", 0, "float32")
         self._sums: list[keras.Variable] = []
         self._is_sparse: dict[int, bool] = {}  # for each variable that has had a gradient
-        self._cargo = graph.scratch(lambda: tf.zeros([0]))
+        self._make_cargo([0])
         self._among: Transport | None = None
 
     @property
@@ -102,8 +102,12 @@ class Accumulate(Wrapper):
     def _cargo_of(self, shape: Any) -> tf.Variable:
         """The cargo's sum. Its length depends on the model, which `build` is not told about."""
         if self._cargo.shape != shape:
-            self._cargo = graph.scratch(lambda: tf.zeros(shape))
+            self._make_cargo(shape)
         return self._cargo
+
+    def _make_cargo(self, shape: Any) -> None:
+        # Out of sight of `tf.train.Checkpoint`, which could not restore it to another length.
+        object.__setattr__(self, "_cargo", graph.scratch(lambda: tf.zeros(shape)))
 
     def _note_workers(self) -> None:
         self._among = getattr(tf.distribute.get_strategy(), "transport", self._among)

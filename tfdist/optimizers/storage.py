@@ -10,8 +10,10 @@ The outermost wrapper writes it all. Format 1 has these keys:
 import warnings
 from typing import Any
 
+import keras
 import numpy as np
 
+from tfdist import internals
 from tfdist.errors import UsageError
 
 FORMAT = 1
@@ -30,8 +32,8 @@ def export(optimizer: Any) -> dict[str, np.ndarray]:
 
 def restore(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
     inner = optimizer.inner_optimizer
-    if _FORMAT_KEY not in saved:  # written by a plain Keras optimizer
-        return inner.load_own_variables(saved)
+    if _FORMAT_KEY not in saved:
+        return _restore_from_keras(optimizer, [saved[str(index)] for index in range(len(saved))])
     if (version := int(saved[_FORMAT_KEY])) > FORMAT:
         raise UsageError(
             f"The optimizer was saved in format {version}, and this tfdist reads up to {FORMAT}. "
@@ -52,6 +54,23 @@ def restore(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
             "wrapper.",
             stacklevel=1,
         )
+
+
+def _restore_from_keras(optimizer: Any, values: list[np.ndarray]) -> None:
+    """Reads a plain Keras optimizer, whose loss scale and accumulation `compile` has replaced."""
+    inner = optimizer.inner_optimizer
+    slots, weights = len(inner.variables), len(internals.known_variables(inner))
+    # LossScaleOptimizer puts four scalars first; the last of them is the scale.
+    is_scaled = len(values) - 4 in (slots, slots + weights) and not any(v.shape for v in values[:5])
+    if is_scaled and hasattr(optimizer, "scale"):
+        optimizer.scale.assign(values[3])
+        values = values[4:]
+    # With accumulation it counts batches, and has its sums after the scalars and the averages.
+    if len(values) == slots + weights and hasattr(optimizer, "micro_step"):
+        has_rate = isinstance(internals.rate_source(inner), keras.Variable)
+        start = 1 + has_rate + weights * inner.use_ema
+        values = [values[0] // optimizer.steps, *values[1:start], *values[start + weights :]]
+    inner.load_own_variables({str(index): value for index, value in enumerate(values)})
 
 
 def assign(variables: list[Any], state: dict[str, np.ndarray], owner: str) -> None:

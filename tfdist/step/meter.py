@@ -32,19 +32,26 @@ class Meter:
         self.variables = list({id(v): v for m in self._metrics for v in m.variables}.values())
         self._sources: dict[str, Callable[[], tf.Tensor]] = {}
         self._plain: dict[str, tf.Variable] = {}
-        self._open = {  # the sums of the open batch, for each metric that is a plain mean
+        self._open = {  # the sums of the open batch, for each metric that is a mean
             id(metric): graph.scratch([0, 0], metric.dtype)
             for metric in self._metrics
-            if type(metric).update_state is keras.metrics.Mean.update_state
+            if isinstance(metric, keras.metrics.Mean)
         }
         self._to_close: dict[int, tuple[Any, str, bool]] = {}
 
     def observe(self, weighing: Weighing, step: Callable[[], Any]) -> None:
         """Runs the model's step, and notes where each value in its logs came from."""
         results: dict[int, tuple[tf.Tensor, Callable[[], tf.Tensor]]] = {}
+        stock = keras.metrics.Mean.update_state
+
+        def mean(metric: Any, values: Any, sample_weight: Any = None) -> None:
+            if not self._add_scalar(weighing, metric, values, sample_weight):
+                stock(metric, values, sample_weight)
+
         with contextlib.ExitStack() as stack:
+            stack.enter_context(override(keras.metrics.Mean, "update_state", mean))
             for metric in self._metrics:
-                update = functools.partial(self._update, weighing, metric, metric.update_state)
+                update = weighing.paused(metric.update_state)
                 result = functools.partial(_result, results, metric.result)
                 stack.enter_context(override(metric, "update_state", update))
                 stack.enter_context(override(metric, "result", result))
@@ -55,22 +62,13 @@ class Meter:
             else:
                 self._keep_plain(name, value, weighing.term_of(name))
 
-    def _update(
-        self, weighing: Weighing, metric: Any, stock: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if id(metric) in self._open:
-            return self._update_mean(weighing, metric, stock, *args, **kwargs)
-        with weighing.paused():
-            return stock(*args, **kwargs)
-
-    def _update_mean(
-        self, weighing: Weighing, metric: Any, stock: Any, values: Any, sample_weight: Any = None
-    ) -> Any:
+    def _add_scalar(self, weighing: Weighing, metric: Any, values: Any, sample_weight: Any) -> bool:
+        """Takes the update of a `Mean`, if it is one value for the whole part."""
         _, *of_outputs = trackers = internals.loss_trackers(self._model)
         by_rows = sample_weight is not None or metric in of_outputs
         is_scalar = tf.convert_to_tensor(values).shape.rank == 0
-        if not is_scalar or (by_rows and metric not in trackers):
-            return stock(values, sample_weight)
+        if not is_scalar or id(metric) not in self._open or (by_rows and metric not in trackers):
+            return False
         term = weighing.latest if metric in of_outputs else weighing.term_of(metric.name)
         total, count = sums = _sums(tf.cast(values, metric.dtype), term)
         metric.total.value.assign_add(total)
@@ -78,6 +76,7 @@ class Meter:
         if term.kind != "rows" or not by_rows:
             self._open[id(metric)].assign_add(sums)
             self._to_close[id(metric)] = metric, term.kind, by_rows
+        return True
 
     def _keep_plain(self, name: str, value: Any, term: Term) -> None:
         """A value that is no metric's result is logged as its mean over the latest batch."""

@@ -26,7 +26,7 @@ class Statistics:
         self._shared: list[Any] = []
         self.local: list[Any] = []
         for layer in internals.layers(model):
-            for variable in internals.own_variables(layer):
+            for variable in internals.own_state(layer):
                 if variable.name == internals.SEED_STATE:
                     self.local.append(variable)
                 elif layer.trainable and not variable.trainable:
@@ -50,7 +50,8 @@ class Statistics:
         if not self._shared:
             return rows
         after = [tf.convert_to_tensor(variable) for variable in self._shared]
-        change = _packed(after) - _packed(self._before)
+        new, old = _packed(after), _packed(self._before)
+        change = tf.where(new == old, 0.0, new - old)  # a constant may hold inf
         for variable, before in zip(self._shared, self._before, strict=True):
             variable.assign(before)
         return tf.concat([rows, tf.math.multiply_no_nan(change, self._weights(rows))], 0)

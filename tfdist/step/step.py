@@ -30,16 +30,20 @@ class Step:
         self.training = Meter(model, strategy.transport)
         self.testing = Meter(model, strategy.transport)
         self._statistics = Statistics(model)
-        window = find(model.optimizer, Accumulate)
-        self._window = window if window and window.steps > 1 else None
-        self._can_skip = find(model.optimizer, LossScale) is not None
+        # A custom step may have optimizers of its own, as a GAN's does.
+        optimizers = [model.optimizer, *(v for k, v in vars(model).items() if k != "optimizer")]
+        windows = [(find(optimizer, Accumulate), optimizer) for optimizer in optimizers]
+        self._windows = [
+            (window, owner) for window, owner in windows if window and window.steps > 1
+        ]
+        self._can_skip = any(find(optimizer, LossScale) for optimizer in optimizers)
         # What a window changes on this worker alone, and the values at the window's start.
         self._journaled = [*self.training.variables, *self._statistics.local]
         self._marks = {id(v): graph.scratch(v.value) for v in self._journaled}
 
     @property
     def is_between_updates(self) -> Any:
-        return self._window is None or self._window.micro_step == 0
+        return not self._windows or self._windows[0][0].micro_step == 0
 
     def train(self, batch: Batch) -> None:
         """One micro-batch. The optimizer updates if that fills its window."""
@@ -54,16 +58,14 @@ class Step:
 
     def flush(self) -> None:
         """Applies a window that the end of the data has cut short."""
-        if (window := self._window) is None:
+        if not self._windows:
             return
-
-        def apply() -> None:
-            self._statistics.clear()
-            with Part(0.0, 0.0, cargo=self._statistics).active():
-                self._strategy.run(window.flush, args=(self._model.optimizer,))
-            self._close_window()
-
-        graph.when(window.micro_step > 0, apply)
+        was_open = ~self.is_between_updates
+        self._statistics.clear()
+        with Part(0.0, 0.0, cargo=self._statistics).active():
+            for window, optimizer in self._windows:
+                self._strategy.run(window.flush, args=(optimizer,))
+        graph.when(was_open, self._close_window)
 
     def test(self, batch: Batch) -> None:
         before = self._run(self._model.test_step, self.testing, batch, True, None)

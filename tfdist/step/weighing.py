@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -14,6 +14,7 @@ from tfdist.overrides import override
 from tfdist.part import Part
 
 _MEANS = ("sum_over_batch_size", "mean")
+_NOT_PLAIN_MEANS = ("Sum", "RealDiv", "DivNoNan")
 
 
 class Term(NamedTuple):
@@ -43,6 +44,8 @@ class Weighing:
         self._model = model
         self._share = share
         self._terms: list[Term] | None = []
+        self._latest_result: Any = None
+        self._is_compiled = False  # whether the loss given to `compile` is being computed
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,7 +53,11 @@ class Weighing:
         reduce = functools.partial(self._reduce, getattr(module, name))
         add = functools.partial(self._add, getattr(self._model, internals.ADDED_LOSS))
         average = functools.partial(_average_over_part, tf.nn.compute_average_loss)
+        compiled = internals.compiled_loss(self._model)
         with (
+            override(compiled, "call", functools.partial(self._compiled, compiled.call))
+            if compiled
+            else contextlib.nullcontext(),
             override(module, name, reduce),
             override(self._model, internals.ADDED_LOSS, add),
             override(tf.nn, "compute_average_loss", average),
@@ -58,9 +65,9 @@ class Weighing:
         ):
             yield
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
+    def paused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For metrics, which may compute a Keras loss that is no part of the model's."""
-        return override(self, "_terms", None)
+        return override(self, "_terms", None)(function)
 
     def term_of(self, name: str) -> Term:
         """The term of a logged scalar. It is a mean over rows, unless it is named as a loss."""
@@ -75,18 +82,33 @@ class Weighing:
         reduction: str | None = _MEANS[0],
         dtype: Any = None,
     ) -> Any:
-        if self._terms is not None:
+        result = stock(values, sample_weight, mask, reduction, dtype)
+        # A function that only returns a Keras loss has been counted with that loss.
+        if self._terms is not None and values is not self._latest_result:
             self.latest = self._term(tf.convert_to_tensor(values), sample_weight, mask, reduction)
             self._terms.append(self.latest)
             self._combine(self._terms)
-        return stock(values, sample_weight, mask, reduction, dtype)
+        self._latest_result = result
+        return result
+
+    def _compiled(self, stock: Any, *args: Any) -> Any:
+        with override(self, "_is_compiled", True):
+            return stock(*args)
 
     def _term(self, values: tf.Tensor, sample_weight: Any, mask: Any, reduction: Any) -> Term:
         rows = self.by_rows.weight
-        if values.shape.rank == 0:  # Keras leaves it as it is: the loss took its own mean
+        if values.shape.rank == 0:  # Keras leaves it as it is: the function reduced it already
+            if tf.is_symbolic_tensor(values) and values.op.type in _NOT_PLAIN_MEANS:
+                _warn_of_own_reduction()
             return self.by_rows
-        if reduction not in (*_MEANS, "mean_with_sample_weight"):
-            return Term("sum", tf.sign(rows), self._share)
+        if reduction in (None, "none"):  # the stock step sums it; a custom one takes its mean
+            is_sum = self._is_compiled and _has_stock_step(self._model)
+            return Term("sum", tf.sign(rows), self._share) if is_sum else self.by_rows
+        if reduction == "sum":
+            if self._is_compiled:
+                return Term("sum", tf.sign(rows), self._share)
+            _warn_of_own_reduction()
+            return self.by_rows
         weights = [] if mask is None else [tf.cast(mask, tf.float32)]
         if reduction == "mean_with_sample_weight" and sample_weight is not None:
             weights.append(tf.cast(sample_weight, tf.float32))
@@ -116,6 +138,20 @@ class Weighing:
         """Beside a loss that is summed over the parts, an added one must count only once."""
         loss = stock(loss)
         return loss * tf.cast(self._share, loss.dtype) if self.overall.kind == "sum" else loss
+
+
+def _has_stock_step(model: keras.Model) -> bool:
+    names = ("train_step", "compute_loss")
+    return all(getattr(type(model), name) is getattr(keras.Model, name) for name in names)
+
+
+def _warn_of_own_reduction() -> None:
+    warnings.warn(
+        "This loss sums or divides by itself, and is taken for a mean over rows. If it is none, "
+        "the result differs from one device's: give `compile` a loss that returns one value a row "
+        "or token, and leave masks and the reduction to Keras.",
+        stacklevel=1,
+    )
 
 
 def _multiply(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

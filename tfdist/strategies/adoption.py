@@ -46,7 +46,8 @@ class Adoption:
         self.strategy = strategy
         self.writes_files = True
         self._step: Step | None = None
-        self._fitting = False
+        self._built_for: set[bool] = set()  # training, evaluation or both
+        self._running: str | None = None
         internals.set_strategy(model, strategy)
         vars(model).update(
             {
@@ -79,13 +80,26 @@ class Adoption:
 
     def forget_steps(self) -> None:
         self._step = None
+        self._built_for.clear()
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Any, training: bool) -> None:
         """Creates the model's variables from a batch, or from the specs of one."""
+        if training in self._built_for:
+            return
+        model, optimizer = self.model, self.model.optimizer
+        if optimizer:
+            internals.move_optimizer(optimizer, self.strategy)
         with self.strategy.entered():
-            if optimizer := getattr(self.model, "optimizer", None):
-                internals.move_optimizer(optimizer, self.strategy)
-            internals.build(self.model, batch)
+            if type(model).call is not keras.Model.call:  # a GAN or a VAE may have none
+                internals.build(model, batch)
+            # What is used only in training, or only by a custom step, is built by tracing that.
+            if not all(layer.built for layer in internals.layers(model)) and not model.run_eagerly:
+                step = model.train_step if training else model.test_step
+                trace = tf.function(lambda data: self.strategy.run(step, (data,)), autograph=False)
+                trace.get_concrete_function(batch)
+            elif training and optimizer and not optimizer.built and model.trainable_variables:
+                optimizer.build(model.trainable_variables)
+        self._built_for.add(training)
 
     def synchronize(self) -> None:
         agreement.synchronize(self.strategy.transport, self.model)
@@ -118,14 +132,15 @@ class Adoption:
         limits = [call.get(key) for key in ("steps", "steps_per_epoch", "validation_steps")]
         with (
             callbacks.for_worker(self, call.get("callbacks")) as call["callbacks"],
-            override(self, "_fitting", name == "fit"),
+            override(self, "_running", name),
             override(self.model, "steps_per_execution", _block(self.model, limits)),
         ):
             return self._stock(name)(**call)
 
     def _build_from_input(self, iterator: Any = None, data_batch: Any = None) -> None:
         # Keras would read a batch, which a generator then lacks.
-        self.build(data_batch if iterator is None else internals.input_spec(iterator))
+        batch = _as_tensors(data_batch) if iterator is None else internals.input_spec(iterator)
+        self.build(batch, training=self._running != "evaluate")
 
     def _make_train_function(self, force: bool = False) -> None:
         if force or self.model.train_function is None:
@@ -164,7 +179,7 @@ class Adoption:
 
     def _final_logs(self, logs: Any) -> Any:
         """Ends an epoch or an evaluation."""
-        if not self._fitting:
+        if self._running != "fit":
             return self.step.testing.read(keep=True)
         if not self.model.stop_training:  # a later `fit` may go on where this one stops
             self._flush()

@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist import internals
 from tfdist.collectives import moves
 from tfdist.collectives.state import for_rank
-from tfdist.errors import WorkerError
+from tfdist.errors import UsageError, WorkerError
 from tfdist.optimizers.wrapper import wrappers
 from tfdist.transport import Transport
 
@@ -39,9 +40,13 @@ def create_variable(among: Transport, create: Callable[..., tf.Variable], **opti
         or is_slot
         or options.get("synchronization") == tf.VariableSynchronization.ON_READ
         or options.get("aggregation") == tf.VariableAggregation.ONLY_FIRST_REPLICA
-        or tf.is_symbolic_tensor(initial)
     ):
         return create(**options)
+    if tf.is_symbolic_tensor(initial):
+        raise UsageError(
+            "A variable's initial value is computed inside a `tf.function`, so the workers cannot "
+            "be made to start equal. Create it beforehand, or pass a function for the value."
+        )
     with tf.init_scope():
         value = tf.convert_to_tensor(
             initial() if callable(initial) else initial, options.get("dtype")
@@ -49,6 +54,16 @@ def create_variable(among: Transport, create: Callable[..., tf.Variable], **opti
         require_same(among, "the creation of a variable", [_describe(value)])
         value = for_rank(options.get("name"), moves.broadcast(among, value), among.rank)
         return create(**{**options, "initial_value": value})
+
+
+def equalize_strays(strategy: Any, variables: Sequence[Any]) -> None:
+    """Gives the chief's value, once, to each of the variables that was made outside the scope."""
+    for variable in variables if strategy.size > 1 else ():
+        stored = variable.value if isinstance(variable, keras.Variable) else variable
+        if not strategy.extended.variable_created_in_scope(stored):
+            with tf.init_scope():
+                stored.assign(moves.broadcast(strategy.transport, tf.convert_to_tensor(stored)))
+            internals.set_strategy(stored, strategy)
 
 
 def synchronize(among: Transport, model: keras.Model) -> None:

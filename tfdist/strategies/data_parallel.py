@@ -115,6 +115,8 @@ class DataParallelStrategy(tf.distribute.Strategy):
     # The rest is for the library's other layers.
 
     def exchange(self, gradients: Gradients) -> Gradients:
+        if part.current() is None:  # `fit` compares all of a model's variables when it starts
+            agreement.equalize_strays(self, gradients.variables)
         return gradients.summed_over(self.transport, self._bucket_bytes)
 
     def create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:

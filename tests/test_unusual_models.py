@@ -1,0 +1,146 @@
+"""Models, losses and inputs that users bring, beyond the examples of the guarantees."""
+
+import warnings
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers
+
+import tfdist
+from tests.support import oracle, workers
+from tests.support.oracle import batched, fit, network, reference, sgd, table
+from tfdist.errors import UsageError
+from tfdist.optimizers import Accumulate
+
+
+class WithoutCall(keras.Model):
+    """Shaped like the GAN and the VAE of keras.io: a step, and an optimizer of its own."""
+
+    def __init__(self, optimizer):
+        super().__init__()
+        self.body, self.own = network(), optimizer
+        self.tracker = keras.metrics.Mean("own_loss")
+        self.per_row = keras.losses.SparseCategoricalCrossentropy(reduction="none")
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(self.per_row(y, self.body(x)))
+        self.own.apply(tape.gradient(loss, self.body.weights), self.body.weights)
+        self.tracker.update_state(loss)
+        return {"own_loss": self.tracker.result()}
+
+
+class Peculiar(keras.Model):
+    """Has a layer that only training uses, and a constant that is infinite."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.extra = layers.Dense(3), layers.Dense(3, kernel_initializer="ones")
+        self.floor = self.add_weight((3,), keras.initializers.Constant(-np.inf), trainable=False)
+
+    def call(self, x, training=False):
+        logits = self.out(x) + (self.extra(x) if training else 0)
+        return keras.ops.softmax(keras.ops.maximum(logits, self.floor))
+
+
+class UnusualModelsTest(oracle.TestCase):
+    @workers.on(2)
+    def test_a_model_without_call_and_with_its_own_optimizer(self):
+        model = self.distributed(lambda: WithoutCall(Accumulate(sgd(), 2)), sgd, None)
+        ref, data = reference(lambda: WithoutCall(sgd()), sgd, None), table(11)
+        history = fit("model.fit", model, batched(data, 4))
+        self.assertSame(history, fit("model.fit", ref, batched(data, 8)))
+        self.assertSame(model.get_weights(), ref.get_weights())
+
+    @workers.on(2)
+    def test_a_layer_for_training_only_and_an_infinite_constant(self):
+        data, results = batched(table(9), 4), []
+        for make in (self.distributed, reference):
+            model = make(Peculiar)
+            results.append((fit("model.fit", model, data), model.get_weights()))
+        self.assertSame(*results)
+
+    @workers.on(2)
+    def test_functions_that_return_scalars(self):
+        def loss(labels, outputs):
+            return keras.losses.SparseCategoricalCrossentropy(ignore_class=0)(labels, outputs)
+
+        def confidence(labels, outputs):
+            return keras.ops.mean(keras.ops.max(outputs, axis=-1))
+
+        data = batched(table(17), 8)
+        model, ref = (
+            make(network, sgd, loss, metrics=[confidence]) for make in (self.distributed, reference)
+        )
+        self.assertTrainsLike("model.fit", model, data, ref, data, validation_data=data)
+
+    @workers.on(2)
+    def test_a_loss_that_sums_by_itself_gets_a_warning(self):
+        model = self.distributed(network, sgd, lambda _, outputs: tf.reduce_sum(outputs**2))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.train_on_batch(*table(4))
+        self.assertIn("sums or divides by itself", " ".join(str(w.message) for w in caught))
+
+    @workers.on(2)
+    def test_tensors_with_different_first_dimensions_are_refused(self):
+        x, y = table(8)
+        with self.assertRaisesRegex(UsageError, "differ in their first dimension"):
+            self.distributed(network, sgd, lambda _, outputs: outputs).train_on_batch(x, y[:7])
+
+    @workers.on(2)
+    def test_variables_that_the_scope_could_not_make_equal(self):
+        stray, optimizer = keras.Variable(float(self.rank)), keras.optimizers.SGD(1.0)
+        tf.function(self.strategy.run)(lambda: optimizer.apply([tf.ones([])], [stray]))
+        self.assertEqual(float(stray), -2)
+        with self.assertRaisesRegex(UsageError, "Create it beforehand"):
+            tf.function(self.strategy.run, autograph=False)(
+                lambda: tf.Variable(tf.random.normal([]))
+            )
+
+    @parameterized.parameters(None, 2)
+    def test_state_saved_by_keras_own_loss_scale_and_accumulation(self, steps):
+        def stock():
+            adam = keras.optimizers.Adam(gradient_accumulation_steps=steps)
+            return keras.optimizers.LossScaleOptimizer(adam, 64.0, dynamic_growth_steps=3)
+
+        saved = reference(network, stock)
+        fit("model.fit", saved, batched(table(8), 2))
+        saved.save(self.folder / "model.keras")
+        with tfdist.DataParallelStrategy().scope():
+            optimizer = keras.models.load_model(self.folder / "model.keras").optimizer
+        self.assertEqual(
+            (float(optimizer.scale), int(optimizer.iterations)), (128, 4 // (steps or 1))
+        )
+        slots = [[v.numpy() for v in each.variables[-8:]] for each in (optimizer, saved.optimizer)]
+        self.assertIdentical(*slots)
+
+    def test_tf_train_checkpoint(self):
+        with tfdist.DataParallelStrategy().scope():
+            saved, model = (
+                oracle.compiled(network, lambda: Accumulate(sgd(), 2)) for _ in range(2)
+            )
+        fit("model.fit", saved, batched(table(8), 2))
+        path = tf.train.Checkpoint(model=saved).write(str(self.folder / "checkpoint"))
+        model.optimizer.build(model.trainable_variables)
+        tf.train.Checkpoint(model=model).read(path).expect_partial()
+        self.assertSameState(model, saved)
+
+    def test_tfdist_fit_tells_a_pydataset_of_each_pass(self):
+        class Pages(keras.utils.PyDataset):
+            passes = 0
+
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return table(2)
+
+            def on_epoch_end(self):
+                self.passes += 1
+
+        tfdist.fit(oracle.compiled(network, sgd), pages := Pages(), steps=7)
+        self.assertEqual(pages.passes, 3)
