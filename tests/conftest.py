@@ -13,6 +13,12 @@ def pytest_sessionstart():
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 
+def pytest_collection_finish():
+    from tests.support import workers
+
+    workers.spare_the_collector()
+
+
 def pytest_sessionfinish():
     from tests.support import workers
 

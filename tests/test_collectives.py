@@ -1,6 +1,7 @@
 """One conformance suite for both transports. The oracle is NumPy on all workers' values."""
 
 import contextlib
+import functools
 import time
 
 import keras
@@ -23,9 +24,14 @@ def value_of(rank, shape=(6, 2)):
     return np.random.default_rng(rank).integers(1, 5, shape)
 
 
+@functools.cache
+def traced(function, *open_specs):
+    return tf.function(function, open_specs)
+
+
 def eager_and_traced(function, *args):
     open_specs = [tf.TensorSpec([None] * arg.shape.rank, arg.dtype) for arg in args]
-    return function(*args), tf.function(function, open_specs)(*args)
+    return function(*args), traced(function, *open_specs)(*args)
 
 
 class CollectivesTest(workers.TestCase):
@@ -40,12 +46,12 @@ class CollectivesTest(workers.TestCase):
     @parameterized.parameters(*REDUCTIONS)
     @everywhere
     def test_reductions(self, op):
+        def both(*tensors):
+            return collectives.allreduce(tensors, op), collectives.reduce_scatter(tensors, op)
+
         for shape in ((6, 2), (0, 2)):
             mine = [tf.cast(value_of(self.rank, shape), dtype) for dtype in DTYPES]
             expected = REDUCTIONS[op](self.all_values(shape), axis=0)
-
-            def both(*tensors):
-                return collectives.allreduce(tensors, op), collectives.reduce_scatter(tensors, op)
 
             for wholes, slices in eager_and_traced(both, *mine):
                 for dtype, whole, piece in zip(DTYPES, wholes, slices, strict=True):
@@ -56,16 +62,16 @@ class CollectivesTest(workers.TestCase):
 
     @everywhere
     def test_moves(self):
+        def moves(*tensors):
+            return (
+                collectives.allgather(tensors),
+                collectives.broadcast(tensors, root),
+                collectives.alltoall(tensors),
+            )
+
         dtypes, root = (*DTYPES, tf.bool), self.size - 1
         for shape in ((6, 2), (0, 2)):
             values = self.all_values(shape) % 2
-
-            def moves(*tensors):
-                return (
-                    collectives.allgather(tensors),
-                    collectives.broadcast(tensors, root),
-                    collectives.alltoall(tensors),
-                )
 
             expected = (
                 np.concatenate(values),

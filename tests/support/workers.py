@@ -9,6 +9,7 @@ class SomeTest(workers.TestCase):
 
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -157,9 +158,16 @@ class _Pool:
         self._folder.cleanup()
 
 
+def spare_the_collector():
+    """Tracing makes many objects, and each full collection would walk all of TensorFlow's too."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+
+
 def serve(address, transport):
     line = connection.Client(address)
     _here["strategy"] = tfdist.DataParallelStrategy(transport, timeout=120)
+    spare_the_collector()
     with contextlib.suppress(EOFError):
         while True:
             module, kind, method, _here["folder"] = json.loads(line.recv_bytes())
