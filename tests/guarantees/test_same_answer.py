@@ -77,7 +77,8 @@ class WithItsOwnMean(Subclassed):
 
 class WrittenForTfDistribute(WithItsOwnMean):
     def average(self, losses):
-        return tf.nn.compute_average_loss(losses, global_batch_size=8)
+        penalty = tf.nn.scale_regularization_loss(tf.nn.l2_loss(self.out.kernel))
+        return tf.nn.compute_average_loss(losses, global_batch_size=8) + penalty
 
 
 def tagger(mask_zero):

@@ -154,10 +154,6 @@ class _Scope:
 
 
 class _ReplicaContext(tf.distribute.ReplicaContext):
-    @property
-    def num_replicas_in_sync(self) -> int:
-        return self.strategy.size
-
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return collectives.allreduce(value, reduce_op)
 
