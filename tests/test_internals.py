@@ -85,7 +85,7 @@ class InternalsTest(workers.TestCase):
         optimizer, variables = sgd(use_ema=True), network().weights
         internals.register_variables(optimizer, variables)
         self.assertLen(optimizer.variables, 2)
-        self.assertIs(internals.known_state(optimizer)[2], variables[2])
+        self.assertIs(internals.known_variables(optimizer)[2], variables[2])
         self.assertEqual(internals.variable_index(optimizer, variables[3]), 3)
         self.assertIs(internals.rate_source(optimizer), optimizer.learning_rate)
 
