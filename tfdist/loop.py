@@ -27,6 +27,7 @@ def fit(
     eval_every: int | None = None,
     steps_per_call: int = 100,
     callbacks: Any = None,
+    initial_step: int = 0,
 ) -> keras.callbacks.History:
     """Trains a compiled model for `steps` updates, and evaluates it on the way.
 
@@ -41,6 +42,8 @@ def fit(
         steps_per_call: The most updates between two returns to Python. It changes no result.
         callbacks: Keras callbacks. To them a call is a batch, and the stretch up to an evaluation
             is an epoch. With callbacks, a call also ends at each evaluation.
+        initial_step: The updates that an earlier run has made. They count towards `steps` and
+            `eval_every`; `data` should start where that run stopped.
 
     Returns:
         A `History` with one entry for each evaluation, whose training values cover the updates
@@ -50,6 +53,8 @@ def fit(
     steps = require_count("steps", steps)
     period = steps if eval_every is None else require_count("eval_every", eval_every)
     steps_per_call = require_count("steps_per_call", steps_per_call)
+    if require_count("initial_step", initial_step, 0) > steps:
+        raise UsageError(f"`initial_step` is {initial_step}, which is past the {steps} `steps`.")
     if isinstance(data, (tuple, list, dict, np.ndarray)) or tf.is_tensor(data):
         raise UsageError(
             "`data` must give batches. For arrays, pass "
@@ -65,21 +70,22 @@ def fit(
     given = keras.tree.flatten(callbacks or [])
     if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given):
         raise UsageError("`tfdist.fit` cannot resume from BackupAndRestore. Use `model.fit`.")
-    mine = [steps, period, steps_per_call, bool(given), any(map(_prepares_evaluation, given))]
+    lengths = [int(initial_step), steps, period, steps_per_call]
+    mine = [lengths, bool(given), any(map(_prepares_evaluation, given))]
     everyone = adoption.strategy.transport.share("tfdist.fit", mine)
-    if any(theirs[:3] != mine[:3] for theirs in everyone):
+    if any(theirs[0] != lengths for theirs in everyone):
         raise UsageError(
-            "`steps`, `eval_every` and `steps_per_call` must be the same on all workers, but are "
-            f"{[theirs[:3] for theirs in everyone]}."
+            "`initial_step`, `steps`, `eval_every` and `steps_per_call` must be the same on all "
+            f"workers, but are {[theirs[0] for theirs in everyone]}."
         )
-    watched, prepared = (any(theirs[i] for theirs in everyone) for i in (3, 4))
+    watched, prepared = (any(theirs[i] for theirs in everyone) for i in (1, 2))
 
     with for_worker(adoption, given) as own:
         hooks = keras.callbacks.CallbackList(
             own, add_history=True, model=model, verbose=0, epochs=-(-steps // period), steps=period
         )
         run = _Run(model, _Graph(adoption, train, validation), hooks, period, prepared)
-        return run.train(_plan(steps, period, steps_per_call, watched))
+        return run.train(initial_step, _plan(initial_step, steps, period, steps_per_call, watched))
 
 
 class _Segment(NamedTuple):
@@ -89,9 +95,11 @@ class _Segment(NamedTuple):
     evaluates: bool
 
 
-def _plan(steps: int, period: int, per_call: int, watched: bool) -> Iterator[list[_Segment]]:
+def _plan(
+    done: int, steps: int, period: int, per_call: int, watched: bool
+) -> Iterator[list[_Segment]]:
     """The segments of each call. Callbacks must see the weights that an evaluation saw."""
-    done, call = 0, []
+    call = []
     while done < steps:
         end = min(steps, (done // period + 1) * period, (done // per_call + 1) * per_call)
         call.append(_Segment(end - done, end % period == 0 or end == steps))
@@ -230,10 +238,11 @@ class _Run:
         self._history = model.history
         self._history.steps, self._history.validation_rows = [], []
         self._history.validation_seconds = []
-        self._done = 0
+        self._first = self._done = 0
         self._logs: dict[str, Any] = {}
 
-    def train(self, plan: Iterator[list[_Segment]]) -> keras.callbacks.History:
+    def train(self, first: int, plan: Iterator[list[_Segment]]) -> keras.callbacks.History:
+        self._first = self._done = first
         self._model.stop_training = False
         self._hooks.on_train_begin()
         self._model.reset_metrics()
@@ -265,7 +274,7 @@ class _Run:
 
     def _begin_batch(self) -> None:
         epoch, batch = divmod(self._done, self._period)
-        if batch == 0:
+        if batch == 0 or self._done == self._first:
             self._hooks.on_epoch_begin(epoch)
         self._hooks.on_train_batch_begin(batch)
 

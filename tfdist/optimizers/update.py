@@ -4,6 +4,7 @@
 
 Each stage has one owner: the wrapper that overrides it, or else `Stages` itself. Clipping and
 weight decay belong to the innermost Keras optimizer, which sees the whole, finite gradient.
+It gets that in each variable's dtype, or in float32 if it sets `takes_wide_gradients`.
 """
 
 from collections.abc import Callable, Sequence
@@ -105,8 +106,10 @@ class Update:
         strategy, variables = tf.distribute.get_strategy(), gradients.variables
 
         def step(values: list[tf.Tensor], factor: tf.Tensor) -> None:
-            pairs = zip(values, variables, strict=True)
-            self._apply([tf.cast(times(value, factor), v.dtype) for value, v in pairs], variables)
+            terms = [times(value, factor) for value in values]
+            if not getattr(self._optimizer, "takes_wide_gradients", False):
+                terms = [tf.cast(term, v.dtype) for term, v in zip(terms, variables, strict=True)]
+            self._apply(terms, variables)
 
         values = [dense(times(g, 1.0), v) for g, v in zip(gradients.values, variables, strict=True)]
         factor = tf.math.divide_no_nan(

@@ -62,6 +62,11 @@ class DataParallelStrategy(tf.distribute.Strategy):
         return self.rank == 0
 
     @property
+    def replica_ranks(self) -> tuple[int, ...]:
+        """The ranks that hold the same weights as this worker, one for each replica."""
+        return self.transport.members
+
+    @property
     def bytes_sent(self) -> int:
         """This worker's payload so far: gradients, weights and the program's own collectives."""
         return self.transport.bytes_sent - self._bytes_before
