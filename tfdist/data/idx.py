@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.data.records import ImageSet, Records
+from tfdist.data.records import Records
 from tfdist.errors import UsageError
 
 #: The largest file, unpacked. The whole set is held in memory.
@@ -25,9 +25,9 @@ _FILES = (
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_set(folder: Path, classes: int) -> ImageSet | None:
-    """The set in `folder`, or None if it has none of the four files."""
-    found = _find(folder)
+def read_set(folder: Path, classes: int) -> tuple[Records, Records] | None:
+    """The training and validation records, or None if `folder` has none of the four files."""
+    found = find(folder)
     if not found:
         return None
     if missing := [name for name in _FILES if name not in found]:
@@ -39,10 +39,10 @@ def read_set(folder: Path, classes: int) -> ImageSet | None:
             f"{paths[0]} has images of {train.images.shape[1:3]} pixels, but {paths[2]} of "
             f"{validation.images.shape[1:3]}. They must come from one data set."
         )
-    return ImageSet(train, validation, classes)
+    return train, validation
 
 
-def _find(folder: Path) -> dict[str, Path]:
+def find(folder: Path) -> dict[str, Path]:
     """The files by their usual names. Unpacking tools turn `-idx` into `.idx`, or add a folder."""
     found: dict[str, Path] = {}
     try:

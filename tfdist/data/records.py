@@ -1,4 +1,4 @@
-"""What a reader returns."""
+"""Records that are all in memory."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ class Records:
     """Labelled images, by index.
 
     Attributes:
-        images: uint8, of shape (count, height, width, channels).
+        images: Raw pixels, of shape (count, height, width, channels).
         labels: Class numbers, of shape (count,).
     """
 
@@ -20,20 +20,16 @@ class Records:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, indices: np.ndarray) -> "Records":
+        rows = indices % len(self.labels)
+        return Records(self.images[rows], self.labels[rows])
+
 
 @dataclasses.dataclass(frozen=True)
-class ImageSet:
-    """A data set for classification.
+class Repeated(Records):
+    """The same few records over and over, `count` in all."""
 
-    Attributes:
-        white: The largest pixel value. Models divide by it.
-    """
+    count: int
 
-    train: Records
-    validation: Records
-    classes: int
-    white: int = 255
-
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return self.train.images.shape[1:]
+    def __len__(self) -> int:
+        return self.count

@@ -1,27 +1,158 @@
-"""Data sets that TensorFlow Datasets prepares, downloading them the first time."""
+"""Data sets that TensorFlow Datasets prepares, downloading them the first time.
+
+It only prepares them. Its own reader cannot go from an index to a record of a TFRecord file.
+"""
 
 import contextlib
+import dataclasses
 import fcntl
+import functools
+import io
 import os
 import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tfdist.data.records import ImageSet, Records
+from tfdist.data import pictures, sets, tfrecord
+from tfdist.data.description import Description, shape_and_kind, typical
+from tfdist.data.stored import Stored, blame
 from tfdist.errors import UsageError
 
 _SILENCE_SECONDS = 60  # after which a download counts as stuck
 _TURN_SECONDS = 3600  # for another worker to finish preparing the set
+_VALIDATION = ("validation", "val", "valid", "dev", "test")
+_SAMPLE = 100  # records that give the typical size
 
 
-def read_set(name: str, folder: Path | None) -> ImageSet:
-    folder = folder or Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+@dataclasses.dataclass(frozen=True)
+class _Survey:
+    schema: tfrecord.Schema
+    train: list[Path]
+    validation: list[Path]
+    counts: tuple[int, int]
+    class_names: tuple[str, ...]
+    size: tuple[int, int]
+    channels: int
+
+
+def describe(name: str, folder: Path | None, image_size: int | None) -> Description:
+    survey = _survey(name, _home(folder))
+    return Description(
+        *sets.split_sizes(*survey.counts),
+        len(survey.class_names),
+        *shape_and_kind(survey.size, survey.channels, image_size),
+        class_names=survey.class_names,
+    )
+
+
+def read_set(
+    name: str, folder: Path | None, description: Description, seed: int, cache: bool
+) -> sets.ImageSet:
+    survey = _survey(name, _home(folder))
+
+    def records(paths: list[Path], count: int) -> Stored:
+        shards = tfrecord.Shards(paths, survey.schema)
+        if len(shards) != count:
+            raise UsageError(
+                f"{paths[0]} and its fellow shards hold {len(shards):,} records instead of "
+                f"{count:,}. Delete their folder to have {name} prepared again."
+            )
+        return Stored(shards, description, cache)
+
+    train = records(survey.train, survey.counts[0])
+    if not survey.validation:
+        return sets.hold_out(description, train, seed)
+    return sets.ImageSet(description, train, records(survey.validation, survey.counts[1]))
+
+
+def _home(folder: Path | None) -> Path:
+    default = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+    return (folder or default).absolute()
+
+
+@functools.lru_cache(maxsize=4)
+def _survey(name: str, folder: Path) -> _Survey:
+    info = _prepare(name, folder)
+    schema = _schema(name, info)
+    if info.file_format and info.file_format.value != "tfrecord":
+        raise UsageError(
+            f"{info.data_dir} holds {info.file_format.value} files. Prepare {name} as tfrecord."
+        )
+    counts = {split: info.splits[split].num_examples for split in info.splits}
+    if counts.get("train", 0) < 2:
+        raise UsageError(f"{name} needs a split 'train' of two images or more; it has {counts}.")
+
+    def files(split: str) -> list[Path]:
+        return [Path(path) for path in info.splits[split].filepaths]
+
+    def is_labelled(split: str) -> bool:  # a competition's test split has the label -1 throughout
+        return any(label >= 0 for _, label in _sample(files(split), schema))
+
+    held = next((split for split in _VALIDATION if counts.get(split) and is_labelled(split)), None)
+    height, width, channels = info.features[schema.image].shape
+    if height is None or width is None:
+        height, width = typical([size for size, _ in _sample(files("train"), schema)])
+    return _Survey(
+        schema,
+        files("train"),
+        files(held) if held else [],
+        (counts["train"], counts.get(held, 0)),
+        tuple(info.features[schema.label].names),
+        (height, width),
+        1 if channels == 1 else 3,
+    )
+
+
+def _schema(name: str, info: Any) -> tfrecord.Schema:
+    """The supervised pair of features, or else the only image and the only class label."""
+    import tensorflow_datasets as tfds
+
+    def only(kind: type) -> str:
+        features = info.features.items() if hasattr(info.features, "items") else ()
+        keys: list[str] = [key for key, feature in features if isinstance(feature, kind)]
+        keys = [key for key in keys if key in (info.supervised_keys or ())] or keys
+        if len(keys) != 1:
+            raise UsageError(
+                f"{name} is not a set for image classification: it has {len(keys)} features of "
+                f"the type {kind.__name__} instead of one."
+            )
+        return keys[0]
+
+    schema = tfrecord.Schema(only(tfds.features.Image), only(tfds.features.ClassLabel))
+    if info.features[schema.image].np_dtype not in (np.uint8, np.uint16):
+        raise UsageError(f"The images of {name} must have 8-bit or 16-bit whole numbers as pixels.")
+    return schema
+
+
+def _sample(paths: list[Path], schema: tfrecord.Schema) -> Iterator[tuple[tuple[int, int], int]]:
+    """The sizes and labels of the first shard's first records."""
+    shard = tfrecord.Shards(paths[:1], schema)
+    if not shard:
+        raise UsageError(f"{paths[0]} holds no records. Delete its folder to have it made again.")
+    for index in range(min(len(shard), _SAMPLE)):
+        with blame(shard.where(index)):
+            encoded, label, _ = shard.parse(shard.read(index))
+            size = pictures.header(io.BytesIO(encoded)).size
+        yield size, label
+
+
+def _prepare(name: str, folder: Path) -> Any:
+    """The `DatasetInfo` of the set, once its files are in `folder`."""
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # its mirror stalls for minutes when offline
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_SILENCE_SECONDS)
     try:
         with _alone_in(folder):
-            return _read(name, folder)
+            builder = tfds.builder(name, data_dir=folder)
+            if not builder.is_prepared():
+                builder.download_and_prepare()
+            return builder.info
     except UsageError:
         raise
     except Exception as error:  # TFDS lets through whatever its downloads and readers raise
@@ -30,26 +161,8 @@ def read_set(name: str, folder: Path | None) -> ImageSet:
             f"{str(folder)!r} does not hold the files of {name}, and TensorFlow Datasets could not "
             f"prepare it there: {cause} Point --data-dir at the folder with the files."
         ) from None
-
-
-def _read(name: str, folder: Path) -> ImageSet:
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # its mirror stalls for minutes when offline
-    builder = tfds.builder(name, data_dir=folder)
-    if not builder.is_prepared():
-        previous = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(_SILENCE_SECONDS)
-        try:
-            builder.download_and_prepare()
-        finally:
-            socket.setdefaulttimeout(previous)
-
-    def records(split: str) -> Records:
-        images, labels = builder.as_dataset(split=split, batch_size=-1, as_supervised=True)
-        return Records(np.asarray(images), np.asarray(labels))
-
-    return ImageSet(records("train"), records("test"), builder.info.features["label"].num_classes)
+    finally:
+        socket.setdefaulttimeout(previous)
 
 
 @contextlib.contextmanager

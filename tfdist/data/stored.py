@@ -1,0 +1,121 @@
+"""Records that stay in their files until a worker asks for them."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tfdist.data.description import Description
+from tfdist.errors import UsageError
+
+#: What one worker keeps of one split: a sixteenth of the machine's memory, and at most 4 GiB.
+CACHE_BYTES = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16, 4 << 30)
+
+#: The largest picture file or TFRecord.
+MAX_RECORD_BYTES = 256 << 20
+
+
+class Example(NamedTuple):
+    """A decoded record. A box is (top, left, bottom, right), as shares of the picture."""
+
+    pixels: np.ndarray
+    label: int
+    boxes: np.ndarray = np.zeros((0, 4), np.float32)
+
+
+class Source(Protocol):
+    """A file format. Its methods raise `OSError`, or a `ValueError` that gives the cause."""
+
+    def __len__(self) -> int: ...
+
+    def where(self, index: int) -> str:
+        """The file and the record, for a message."""
+
+    def read(self, index: int) -> bytes: ...
+
+    def decode(self, index: int, raw: bytes, description: Description) -> Example: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """Limits how many threads read, and how many decode, at one time."""
+
+    reading: threading.Semaphore
+    decoding: threading.Semaphore
+
+
+@contextlib.contextmanager
+def blame(where: object) -> Iterator[None]:
+    """Turns a failure to read or decode into one line that says where it happened."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        line = " ".join(f"Cannot read {where}: {cause.rstrip('.')}.".splitlines())
+        # A file's name need not be valid UTF-8, which TensorFlow demands of a message.
+        raise UsageError(line.encode(errors="backslashreplace").decode()) from None
+
+
+class Stored:
+    """Some or all of a source's records, by index. Any thread may ask for them.
+
+    With `cache`, small images are kept decoded and large ones as they are in the file, until
+    they fill `CACHE_BYTES`.
+    """
+
+    def __init__(
+        self, source: Source, description: Description, cache: bool, rows: np.ndarray | None = None
+    ) -> None:
+        self.shape = description.shape
+        self.sizes_vary = description.kind == "imagenet"
+        self._source, self._description, self._cache = source, description, cache
+        self._rows = np.arange(len(source)) if rows is None else rows
+        self._room = CACHE_BYTES if cache and self.sizes_vary else 0
+        self._raw: dict[int, bytes] = {}
+        self._lock = threading.Lock()
+        slots = CACHE_BYTES // int(np.prod(self.shape)) if cache and not self.sizes_vary else 0
+        self._images = np.empty((min(slots, len(self)), *self.shape), np.uint8)
+        self._labels = np.full(len(self), -1, np.int32)  # -1 until the image is kept
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, indices: np.ndarray) -> "Stored":
+        return Stored(self._source, self._description, self._cache, self._rows[indices])
+
+    def example(self, index: int, turns: Turns) -> Example:
+        row = int(self._rows[index])
+        with blame(self._source.where(row)):
+            with turns.reading:
+                raw = self._read(row)
+            with turns.decoding:
+                return self._source.decode(row, raw, self._description)
+
+    def batch(self, indices: np.ndarray, turns: Turns) -> tuple[np.ndarray, np.ndarray]:
+        """Images and labels, if the sizes do not vary."""
+        images, labels = np.empty((len(indices), *self.shape), np.uint8), self._labels[indices]
+        kept = labels >= 0
+        images[kept] = self._images[indices[kept]]
+        for place in np.flatnonzero(~kept):
+            index = indices[place]
+            images[place], labels[place], _ = self.example(index, turns)
+            if index < len(self._images):
+                self._images[index] = images[place]
+                self._labels[index] = labels[place]  # last, since other threads go by it
+        return images, labels
+
+    def _read(self, row: int) -> bytes:
+        if row in self._raw:
+            return self._raw[row]
+        raw = self._source.read(row)
+        with self._lock:
+            if len(raw) <= self._room and row not in self._raw:
+                self._raw[row] = raw
+                self._room -= len(raw)
+        return raw
