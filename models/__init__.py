@@ -1,9 +1,29 @@
-"""The trainer's networks, as functional Keras models that take raw pixels and give logits.
+"""The trainer's networks, as functional Keras models from normalised images to float32 logits.
 
 Importing this module registers their layers, so that a run's `model.keras` loads in safe mode.
 """
 
-from tfdist.models.resnet import resnet
+from tfdist.models.efficientnet import efficientnet
+from tfdist.models.normalise import Normalise
+from tfdist.models.norms import Norm
+from tfdist.models.resnet import resnet, resnext
 from tfdist.models.small import bn_mlp, lenet, mlp
+from tfdist.models.squeezenet import squeezenet
+from tfdist.models.structure import gives_probabilities, takes_raw_pixels, units
+from tfdist.models.user import load_user_model
 
-__all__ = ["bn_mlp", "lenet", "mlp", "resnet"]
+__all__ = [
+    "Norm",
+    "Normalise",
+    "bn_mlp",
+    "efficientnet",
+    "gives_probabilities",
+    "lenet",
+    "load_user_model",
+    "mlp",
+    "resnet",
+    "resnext",
+    "squeezenet",
+    "takes_raw_pixels",
+    "units",
+]

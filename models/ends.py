@@ -6,13 +6,13 @@ from typing import Any
 import keras
 
 
-def pixels(shape: Sequence[int], white: float) -> tuple[Any, Any]:
-    """The model's input, and that input scaled to [0, 1]."""
-    image = keras.Input(tuple(shape), name="image")
-    return image, keras.layers.Rescaling(1 / white, name="rescale")(image)
+def image(shape: Sequence[int]) -> Any:
+    return keras.Input(tuple(shape), name="image")
 
 
-def classifier(image: Any, features: Any, classes: int, name: str, **dense: Any) -> keras.Model:
-    """The model that ends in a dense layer on `features`. Logits are float32 at any precision."""
-    logits = keras.layers.Dense(classes, dtype="float32", name="fc1", **dense)(features)
-    return keras.Model(image, logits, name=name)
+def logits(features: Any, classes: int, name: str = "fc1", use_bias: bool = True) -> Any:
+    """The dense classifier. Its result is float32 at any precision."""
+    if keras.config.dtype_policy().variable_dtype == "float32":
+        return keras.layers.Dense(classes, use_bias=use_bias, dtype="float32", name=name)(features)
+    narrow = keras.layers.Dense(classes, use_bias=use_bias, name=name)(features)
+    return keras.layers.Activation("linear", dtype="float32", name=f"{name}_float32")(narrow)

@@ -1,18 +1,39 @@
-"""ResNet v1.5 for small images."""
+"""ResNet v1.5 and ResNeXt.
 
-from collections.abc import Sequence
+Layers are named after their unit: `b0` is the stem, `b2_0` the first block of stage 2, and
+`b2_0_relu` the activation after its sum.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 from keras import layers
 
-from tfdist.errors import UsageError
+from tfdist.errors import UsageError, require_count
 from tfdist.models import ends
-from tfdist.models.norms import BatchNorm
+from tfdist.models.checks import VARIANTS, require_choice
+from tfdist.models.convolution import convolution
+from tfdist.models.norms import BATCH_NORM, Norm
 
-#: Depth -> blocks in each of the three stages. 56 fits both kinds, and is the usual basic one.
-BASIC = {depth: (depth - 2) // 6 for depth in (8, 14, 20, 32, 44, 56, 110)}
-BOTTLENECK = {depth: (depth - 2) // 9 for depth in (11, 29, 38, 47, 65)}
+#: Variant -> depth -> blocks in each stage. ResNet's depth 56 fits both kinds of block, and is the
+#: usual basic one.
+BASIC: dict[str, dict[int, tuple[int, ...]]] = {
+    "cifar": {depth: ((depth - 2) // 6,) * 3 for depth in (8, 14, 20, 32, 44, 56, 110)},
+    "imagenet": {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3)},
+}
+BOTTLENECK: dict[str, dict[int, tuple[int, ...]]] = {
+    "cifar": {depth: ((depth - 2) // 9,) * 3 for depth in (11, 29, 38, 47, 56, 65)},
+    "imagenet": {
+        14: (1, 1, 1, 1),
+        26: (2, 2, 2, 2),
+        50: (3, 4, 6, 3),
+        101: (3, 4, 23, 3),
+        152: (3, 8, 36, 3),
+    },
+}
+_STEM_WIDTH = {"cifar": 16, "imagenet": 64}
 
 
 def resnet(
@@ -20,50 +41,113 @@ def resnet(
     classes: int,
     size: int = 20,
     *,
-    white: float = 255,
-    bn_decay: float = 0.97,
+    variant: str = "cifar",
+    norm: Norm = BATCH_NORM,
 ) -> keras.Model:
-    """A ResNet of depth `size`, with stages of 16, 32 and 64 channels.
+    """A ResNet of depth `size`: 3 stages for `cifar`, a strided stem and 4 for `imagenet`."""
+    require_choice("The variant", variant, VARIANTS)
+    sizes = BOTTLENECK[variant] | BASIC[variant]
+    require_choice(f"The size of a ResNet for {variant}", size, sorted(sizes))
+    width = _STEM_WIDTH[variant]
+    parts = _Parts(variant, norm, width, inner_width=width)
+    block = parts.basic if size in BASIC[variant] else parts.bottleneck
+    return parts.network(shape, classes, block, sizes[size], f"resnet{size}")
 
-    Layers are named after their unit: `b0` is the stem, `b2_0` the first block of stage 2, and
-    `b2_0_relu` the activation after its sum.
+
+def resnext(
+    shape: Sequence[int],
+    classes: int,
+    size: int,
+    *,
+    variant: str = "cifar",
+    norm: Norm = BATCH_NORM,
+    group_dim: int = 4,
+    convolution_groups: int = 32,
+    widenet: bool = False,
+) -> keras.Model:
+    """A bottleneck ResNet whose 3x3 convolutions have `convolution_groups` groups.
+
+    A group has `group_dim` channels in the first stage, and twice as many in each next one.
+    `widenet` gives the `cifar` variant the stem and the stage outputs of ImageNet's width.
     """
-    if size not in BASIC | BOTTLENECK:
-        raise UsageError(f"ResNet has the sizes {sorted(BASIC | BOTTLENECK)}, and no {size}.")
+    require_choice("The variant", variant, VARIANTS)
+    require_choice(f"The size of a ResNeXt for {variant}", size, BOTTLENECK[variant])
+    if widenet and variant != "cifar":
+        raise UsageError("`widenet` widens the cifar variant only; leave it out for imagenet.")
+    groups = require_count("convolution_groups", convolution_groups)
+    inner_width = groups * require_count("group_dim", group_dim)
+    parts = _Parts(variant, norm, 64 if widenet else _STEM_WIDTH[variant], inner_width, groups)
+    blocks = BOTTLENECK[variant][size]
+    return parts.network(shape, classes, parts.bottleneck, blocks, f"resnext{size}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """Widths are those of the first stage. A block returns its branch and its shortcut."""
+
+    variant: str
+    norm: Norm
+    width: int
+    inner_width: int
+    groups: int = 1
+
+    def network(
+        self,
+        shape: Sequence[int],
+        classes: int,
+        block: Callable[..., list[Any]],
+        blocks: Sequence[int],
+        name: str,
+    ) -> keras.Model:
+        image = ends.image(shape)
+        x = self.stem(image)
+        for stage, count in enumerate(blocks):
+            for index in range(count):
+                unit, first = f"b{stage + 1}_{index}", index == 0
+                stride = 2 if stage and first else 1
+                x = layers.Add(name=f"{unit}_sum")(block(x, 2**stage, stride, first, unit))
+                x = layers.ReLU(name=f"{unit}_relu")(x)
+        x = layers.GlobalAveragePooling2D(name="reduce_mean")(x)
+        return keras.Model(image, ends.logits(x, classes), name=name)
+
+    def stem(self, x: Any) -> Any:
+        if self.variant == "cifar":
+            return layers.ReLU(name="b0_relu")(self.convolve(x, self.width, 3, 1, "b0"))
+        x = layers.ReLU(name="b0_relu")(self.convolve(x, self.width, 7, 2, "b0"))
+        return layers.MaxPool2D(3, 2, "same", name="b0_pool")(x)
+
+    def basic(self, x: Any, scale: int, stride: int, first: bool, unit: str) -> list[Any]:
+        width = scale * self.width
+        y = layers.ReLU(name=f"{unit}_1_relu")(self.convolve(x, width, 3, stride, unit))
+        y = self.convolve(y, width, 3, 1, f"{unit}_2")
+        if first and self.variant == "imagenet":
+            return [y, self.convolve(x, width, 1, stride, f"{unit}_shortcut")]
+        return [y, Widen(width, stride, name=f"{unit}_shortcut")(x) if stride > 1 else x]
+
+    def bottleneck(self, x: Any, scale: int, stride: int, first: bool, unit: str) -> list[Any]:
+        inner, outer = scale * self.inner_width, 4 * scale * self.width
+        y = layers.ReLU(name=f"{unit}_1_relu")(self.convolve(x, inner, 1, 1, unit))
+        y = self.convolve(y, inner, 3, stride, f"{unit}_2", groups=self.groups)
+        y = layers.ReLU(name=f"{unit}_2_relu")(y)
+        y = self.convolve(y, outer, 1, 1, f"{unit}_3", gamma="ones" if first else "zeros")
+        return [y, self.convolve(x, outer, 1, stride, f"{unit}_shortcut") if first else x]
 
     def convolve(
-        x: Any, width: int, kernel: int, stride: int, name: str, gamma: str = "ones"
+        self,
+        x: Any,
+        width: int,
+        kernel: int,
+        stride: int,
+        name: str,
+        groups: int = 1,
+        gamma: str = "ones",
     ) -> Any:
-        initializer = keras.initializers.VarianceScaling(1.0, "fan_in", "truncated_normal")
-        x = layers.Conv2D(
-            width, kernel, stride, "same", use_bias=False, kernel_initializer=initializer, name=name
-        )(x)
-        norm = BatchNorm(
-            momentum=bn_decay, epsilon=1e-5, gamma_initializer=gamma, name=f"{name}_norm"
+        """A convolution and its norm."""
+        start = keras.initializers.VarianceScaling(1.0, "fan_in", "truncated_normal")
+        x = convolution(width, kernel, stride, groups=groups, name=name, kernel_initializer=start)(
+            x
         )
-        return norm(x)
-
-    def basic(x: Any, width: int, stride: int, first: bool, name: str) -> list[Any]:
-        y = layers.ReLU(name=f"{name}_1_relu")(convolve(x, width, 3, stride, f"{name}_1"))
-        y = convolve(y, width, 3, 1, f"{name}_2")
-        return [y, Widen(width, stride, name=f"{name}_shortcut")(x) if stride > 1 else x]
-
-    def bottleneck(x: Any, width: int, stride: int, first: bool, name: str) -> list[Any]:
-        y = layers.ReLU(name=f"{name}_1_relu")(convolve(x, width, 1, 1, f"{name}_1"))
-        y = layers.ReLU(name=f"{name}_2_relu")(convolve(y, width, 3, stride, f"{name}_2"))
-        y = convolve(y, 4 * width, 1, 1, f"{name}_3", "ones" if first else "zeros")
-        return [y, convolve(x, 4 * width, 1, stride, f"{name}_shortcut") if first else x]
-
-    block = basic if size in BASIC else bottleneck
-    image, x = ends.pixels(shape, white)
-    x = layers.ReLU(name="b0_relu")(convolve(x, 16, 3, 1, "b0"))
-    for stage, width in enumerate((16, 32, 64), start=1):
-        for index in range((BASIC | BOTTLENECK)[size]):
-            name, stride = f"b{stage}_{index}", 2 if stage > 1 and index == 0 else 1
-            x = layers.Add(name=f"{name}_sum")(block(x, width, stride, index == 0, name))
-            x = layers.ReLU(name=f"{name}_relu")(x)
-    x = layers.GlobalAveragePooling2D(name="reduce_mean")(x)
-    return ends.classifier(image, x, classes, f"resnet{size}")
+        return self.norm.layer(f"{name}_norm", gamma_initializer=gamma)(x)
 
 
 @keras.saving.register_keras_serializable("tfdist")
