@@ -13,20 +13,37 @@ setup(
     # tfdist/models and tfdist/flags are links to the top-level folders, so those install
     # inside the package and never shadow a user's own models.py or flags.py.
     packages=find_packages(include=["tfdist", "tfdist.*"]),
-    package_data={"tfdist": ["py.typed"], "tfdist.data": ["digits.csv.gz", "digits.txt"]},
+    package_data={
+        "tfdist": ["py.typed"],
+        "tfdist.data": ["digits.csv.gz", "digits.txt"],
+        "tfdist.flags": ["configs.yml"],
+    },
     install_requires=[
         "absl-py>=2.1,<3",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so
         "keras>=3.16,<4",
         "matplotlib>=3.8,<4",
+        "ml_dtypes>=0.4",
         "mpi4py>=4.1,<5",
         "mpich>=4.3,<6",
         "numpy>=2,<3",
+        "pillow>=10.3",
+        "pyyaml>=6,<7",
         "rich>=13",
         "tensorflow>=2.22,<3",
         "tensorflow-datasets>=4.9.10,<5",
     ],
     extras_require={
-        "dev": ["build", "mypy", "pytest", "pytest-timeout", "ruff", "setuptools>=70.1"]
+        "mlperf": ["mlperf-logging>=4.1"],
+        "wandb": ["wandb>=0.19"],
+        "dev": [
+            "build",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "ruff",
+            "setuptools>=70.1",
+            "types-PyYAML",
+        ],
     },
 )

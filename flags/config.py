@@ -1,19 +1,27 @@
-"""All options of one run, with their defaults worked out."""
+"""All options of one run: the command line, over a configuration, over a resumed run's."""
 
 import dataclasses
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tfdist.errors import UsageError
-from tfdist.flags.data import Data
+from tfdist.flags import checks, configfile, data, saved
+from tfdist.flags.checkpoints import Checkpoints
+from tfdist.flags.data import Data, Preprocessing
+from tfdist.flags.device import Device, Ipu
 from tfdist.flags.logs import Logs
-from tfdist.flags.model import Model
+from tfdist.flags.model import EfficientNet, Model
 from tfdist.flags.optimiser import Optimiser
-from tfdist.flags.option import Computed, Option, options_of, spelt
+from tfdist.flags.option import Option, Values, filled, options_of
+from tfdist.flags.precision import Precision
 from tfdist.flags.schedule import Schedule
+from tfdist.flags.sources import Sources
+from tfdist.flags.spelling import Spellings
 from tfdist.flags.training import Training
-from tfdist.flags.workers import Workers
+from tfdist.flags.values import Resolved
+from tfdist.flags.workers import Pipeline, Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,22 +29,34 @@ class Config:
     """The options by topic.
 
     Attributes:
-        notices: What the user should know about how their command line was read.
+        notices: What the user should know about how their options were read.
     """
 
+    sources: Sources
     data: Data
+    preprocessing: Preprocessing
     model: Model
+    efficientnet: EfficientNet
     training: Training
     optimiser: Optimiser
     schedule: Schedule
+    precision: Precision
     workers: Workers
+    pipeline: Pipeline
+    checkpoints: Checkpoints
     logs: Logs
+    device: Device
+    ipu: Ipu
     notices: tuple[str, ...] = ()
 
     def values(self) -> dict[str, Any]:
         """Every option's value, by name."""
         topics = (dataclasses.asdict(getattr(self, name)) for name in TOPICS)
         return {name: value for topic in topics for name, value in topic.items()}
+
+    def changed(self, *notices: str, **values: Any) -> "Config":
+        """A copy with more notices, and with other values for some options."""
+        return _by_topic(self.values() | values, [*self.notices, *notices])
 
 
 TOPICS: dict[str, Any] = {
@@ -48,44 +68,71 @@ OPTIONS: dict[str, Option] = {
     name: option for topic in TOPICS.values() for name, option in options_of(topic).items()
 }
 
+#: A resumed run's record has every option, so there a new value for the first displaces the second.
+_DISPLACES = (("epochs", "iterations"), ("base_learning_rate_exponent", "abs_learning_rate"))
 
-def resolve(typed: Mapping[str, Any]) -> Config:
-    """Fills in the defaults around the options that the user gave."""
-    values = _Values(typed)
-    notices = []
-    if "dataset" not in typed and "data_dir" not in typed:
+
+def resolve(
+    typed: Mapping[str, Any],
+    launched: int | None = None,
+    run: Path | None = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Config:
+    """Fills in everything around the options on the command line.
+
+    Args:
+        launched: The number of workers, where a launcher has decided it.
+        run: A run directory whose options hold where no others are given.
+        fixed: Values that the command itself insists on.
+    """
+    spellings, notices = Spellings(OPTIONS), []
+    given = dict(typed)
+    if "config" in typed or "config_path" in typed:
+        named = configfile.load(typed.get("config"), typed.get("config_path"), spellings)
+        given = _over(named, given)
+    fresh = dict(given)
+    if run is not None:
+        earlier = saved.options(run, spellings)
+        for new, old in _DISPLACES:
+            if new in given:
+                earlier.pop(old, None)
+        given = _over(earlier, given)
+    given |= fixed or {}
+    if launched is not None:
+        given["replicas"] = _replicas(launched, given.get("shards", 1))
+        if fresh.get("replicas", given["replicas"]) != given["replicas"]:
+            notices.append(
+                f"--replicas {fresh['replicas']} has no effect: the launcher started {launched} "
+                "workers."
+            )
+    values = Resolved(OPTIONS, given, {"kind": _kind})
+    if values["dataset"] == "digits" and "dataset" not in given:
         notices.append(
             "No data set was named, so this run uses the embedded digits; see --dataset."
         )
-    for name in typed:
-        when = OPTIONS[name].when
-        if when and not when.holds(values):
-            if when.strict:
-                raise UsageError(
-                    f"{spelt(name)} applies only {when.case}. Remove it, or change that."
-                )
-            notices.append(f"{spelt(name)} has no effect: it applies only {when.case}.")
-    topics = {
-        name: topic(**{option: values[option] for option in options_of(topic)})
-        for name, topic in TOPICS.items()
-    }
+    notices += values.notices(fresh, typed)
+    if problem := next(checks.problems(values), None):
+        raise UsageError(problem)
+    return _by_topic(values, notices)
+
+
+def _by_topic(values: Values, notices: list[str]) -> Config:
+    topics = {name: filled(topic, values) for name, topic in TOPICS.items()}
     return Config(**topics, notices=tuple(notices))
 
 
-class _Values(Mapping[str, Any]):
-    """Works out a default when it is asked for. `typed_<name>` is there only if that was given."""
+def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {name for pair in checks.RIVALS if set(pair) & set(upper) for name in pair}
+    return {name: value for name, value in lower.items() if name not in displaced} | dict(upper)
 
-    def __init__(self, typed: Mapping[str, Any]) -> None:
-        self._known = {**typed, **{f"typed_{name}": value for name, value in typed.items()}}
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._known:
-            default = OPTIONS[name].default
-            self._known[name] = default.value(self) if isinstance(default, Computed) else default
-        return self._known[name]
+def _kind(values: Values) -> str:
+    return data.describe(values, values.get("given_image_size")).kind
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(OPTIONS)
 
-    def __len__(self) -> int:
-        return len(OPTIONS)
+def _replicas(workers: int, shards: int) -> int:
+    if workers > 1 and workers % shards:
+        raise UsageError(
+            f"The launcher started {workers} workers, which is no multiple of --shards {shards}."
+        )
+    return max(1, workers // shards)

@@ -1,23 +1,76 @@
-"""Which data to train on."""
+"""Which data to train on, and how it is prepared."""
 
 import dataclasses
 import os
+from pathlib import Path
 
 from tfdist import data
 from tfdist.errors import UsageError
-from tfdist.flags.option import TEXT, Computed, Values, When, choice, option
+from tfdist.flags.model import EFFICIENTNET_SIDES
+from tfdist.flags.option import (
+    FRACTION,
+    NON_NEGATIVE,
+    SWITCH,
+    TEXT,
+    Computed,
+    Kind,
+    Values,
+    When,
+    choice,
+    on_large_images,
+    only_with,
+    option,
+    unless,
+    whole,
+)
+
+_NAMED = choice(*data.NAMES)
+_DATASET = Kind(
+    f"{_NAMED.expects}, tfds:NAME",
+    lambda text: (
+        f"tfds:{TEXT.parse(text[5:])}"
+        if text.lower().startswith("tfds:")
+        else _NAMED.parse(text.lower().replace("cifar1", "cifar-1"))
+    ),
+)
+_ON_LARGE_IMAGES = When("to images of more than 64 pixels a side", on_large_images)
+_REAL = unless("generated_data", "synthetic_data")
+_MIXING = When(
+    "with --mixup-alpha or --cutmix-lambda, but not to small images under --eight-bit-io",
+    lambda v: (
+        (v["mixup_alpha"] > 0 or v["cutmix_lambda"] < 1)
+        and not (v["kind"] == "cifar" and v["eight_bit_io"])
+    ),
+)
+
+
+def describe(values: Values, image_size: int | None) -> data.Description:
+    folder = Path(values["data_dir"]).expanduser() if values["data_dir"] else None
+    percentage = values["dataset_percentage_to_use"]
+    return data.describe(values["dataset"], folder, image_size=image_size, percentage=percentage)
 
 
 def _dataset(values: Values) -> str:
-    folder = values.get("typed_data_dir")
+    if values["generated_data"] or values["synthetic_data"]:
+        raise UsageError("Made-up data takes its shape and length from a real set. Add --dataset.")
+    folder = values.get("given_data_dir")
     if folder is None:
-        return "digits"
-    for clue, name in (("fashion", "fashion_mnist"), ("mnist", "mnist")):
-        if clue in folder.lower():
-            return name
+        return data.guess(os.environ.get("DATA_DIR") or "") or "digits"
+    if not Path(folder).expanduser().exists():
+        raise UsageError(f"The data folder {folder!r} does not exist. Check --data-dir.")
+    if name := data.guess(folder):
+        return name
     raise UsageError(
-        f"The name of --data-dir {folder!r} does not say which data set it holds. Add --dataset."
+        f"--data-dir {folder!r} has no folders of pictures, and its name does not say which data "
+        "set it holds. Add --dataset."
     )
+
+
+def _image_size(values: Values) -> int | None:
+    if on_large_images(values) and values["model"] == "efficientnet":
+        return EFFICIENTNET_SIDES[values["model_size"]] or 224
+    height, width, _ = describe(values, None).shape
+    return height if height == width else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +78,107 @@ class Data:
     """Data"""
 
     dataset: str = option(
-        choice(*data.NAMES),
-        Computed("as the name of --data-dir suggests; without that, digits", _dataset),
-        "The data set. digits comes with the package.",
+        _DATASET,
+        Computed("what --data-dir suggests; without that, digits", _dataset),
+        "The data set. digits comes with the package; folder is pictures in a folder a class.",
     )
     data_dir: str | None = option(
         TEXT,
         Computed("$DATA_DIR", lambda _: os.environ.get("DATA_DIR") or None),
-        "The folder with the data set's files. If it holds none, TensorFlow Datasets downloads "
-        "the set there.",
+        "The folder with the data set's files, or one above it. If it holds none, TensorFlow "
+        "Datasets prepares the set there.",
         when=When("with a --dataset other than digits", lambda v: v["dataset"] != "digits", True),
+    )
+    image_size: int | None = option(
+        whole(1, 4096),
+        Computed("the set's own; for large images 224, or by EfficientNet's size", _image_size),
+        "The side of the network's input, in pixels.",
+    )
+    dataset_percentage_to_use: int = option(
+        whole(1, 100),
+        100,
+        "Keeps this share of the training files and of the validation files.",
+        when=only_with("dataset", "imagenet", strict=False),
+    )
+    generated_data: bool = option(
+        SWITCH, False, "Reads no files: one random image goes through the usual input pipeline."
+    )
+    synthetic_data: bool = option(
+        SWITCH, False, "Reads no files, and keeps one random batch on the device."
+    )
+    no_dataset_cache: bool = option(
+        SWITCH, False, "Reads the files again each epoch, and keeps no records in memory."
+    )
+    pipeline_num_parallel: int = option(
+        whole(1), 48, "The most images that a worker decodes at once. It changes no result."
+    )
+    standard_imagenet: bool = option(
+        SWITCH, False, "Reads records one at a time, not several at once. It changes no result."
+    )
+    prefetch_depth: int | None = option(
+        whole(1), None, "The batches that are made ahead, at the end of the input pipeline."
+    )
+    dataset_benchmark: bool = option(
+        SWITCH,
+        False,
+        "Trains nothing: pulls 512 micro-batches, --epochs times over, and prints the speed.",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """Preprocessing"""
+
+    train_with_valid_preprocessing: bool = option(
+        SWITCH, False, "Training images are prepared as for validation: no random crop or flip."
+    )
+    normalise_input: bool = option(
+        SWITCH,
+        False,
+        "Standardises each channel with fixed statistics. Otherwise only a mean is subtracted.",
+        when=_ON_LARGE_IMAGES,
+    )
+    eight_bit_io: bool = option(
+        SWITCH,
+        False,
+        "Batches leave the input pipeline as bytes, and are normalised on the device.",
+        aliases=("eight_bit",),
+        when=When("to sets that are augmented", lambda v: v["kind"] != "plain"),
+    )
+    fused_preprocessing: bool = option(
+        SWITCH,
+        False,
+        "Casts and normalises in one compiled op, which also appends a channel of zeros.",
+        when=_ON_LARGE_IMAGES,
+    )
+    hostside_norm: bool = option(
+        SWITCH,
+        False,
+        "Normalises in the input pipeline, not on the device.",
+        when=When(
+            f"{_ON_LARGE_IMAGES.case}, without --eight-bit-io and --fused-preprocessing",
+            lambda v: on_large_images(v) and not (v["eight_bit_io"] or v["fused_preprocessing"]),
+        ),
+    )
+    mixup_alpha: float = option(
+        NON_NEGATIVE,
+        0.0,
+        "Above 0, blends each training image with its neighbour in the micro-batch, at a weight "
+        "from Beta(alpha, alpha).",
+        when=_REAL,
+    )
+    cutmix_lambda: float = option(
+        FRACTION,
+        1.0,
+        "Below 1, pastes a rectangle of another image of the micro-batch over each.",
+        when=_REAL,
+    )
+    cutmix_version: int = option(
+        whole(1, 2),
+        1,
+        "2 always keeps the share --cutmix-lambda of an image. 1 draws the share anew.",
+        when=When("with --cutmix-lambda below 1", lambda v: v["cutmix_lambda"] < 1),
+    )
+    hostside_image_mixing: bool = option(
+        SWITCH, False, "Mixes in the input pipeline, not on the device.", when=_MIXING
     )

@@ -1,42 +1,93 @@
 """The description of the options, made from their definitions."""
 
 import textwrap
+from collections.abc import Sequence
+from typing import Any
 
+from tfdist.flags import commands
 from tfdist.flags.config import TOPICS
 from tfdist.flags.option import SWITCH, Computed, Option, options_of, spelt
 
-_INTRODUCTION = """\
-usage: python -m tfdist.train [flags]
-
-Trains an image classifier on one or more workers. Without flags it learns the embedded digits.
-
+_PURPOSES = {
+    "train": "Trains an image classifier on one or more workers. Without flags it learns the "
+    "embedded digits.",
+    "evaluate": "Scores the checkpoints of the run, or with the prefix, that --restore-path names.",
+    "average": "Averages the weights of a run's checkpoints.",
+    "upload": "Sends a finished run to Weights & Biases.",
+}
+_SPELLING = """\
 Write --batch-size 8 or --batch_size=8. Turn a switch off as --no-validation or --novalidation.
---flagfile FILE reads flags from a file. Where a flag is repeated, the last one wins.
+A list is words or commas. --flagfile FILE reads flags from a file. The last of a flag wins.
 """
 
 
-def for_terminal() -> str:
-    lines = [_INTRODUCTION]
-    for topic in TOPICS.values():
-        lines.append(f"{topic.__doc__}:")
+class HelpRequested(Exception):
+    """The command line asks for help. The message is the text to show."""
+
+
+def answer(argv: Sequence[str], command: str, topics: Sequence[Any]) -> None:
+    """Raises `HelpRequested` for `--helpfull`, `--help` or `--help WORD`."""
+    for word, following in zip(argv, [*argv[1:], ""], strict=False):
+        flag, _, subject = word.partition("=")
+        if flag.startswith("-") and flag.lstrip("-") in ("help", "h", "helpfull", "helpshort"):
+            subject = subject or ("" if following.startswith("-") else following)
+            head = f"usage: python -m tfdist.{command} [flags]\n\n{_PURPOSES[command]}\n"
+            if subject:
+                raise HelpRequested(_about(subject, topics))
+            if len(topics) == 1:
+                raise HelpRequested(f"{head}\n{_in_full(topics)}")
+            body = _in_full(topics) if flag.endswith("full") else _overview(topics)
+            raise HelpRequested(f"{head}\n{_SPELLING}\n{body}")
+
+
+def _overview(topics: Sequence[Any]) -> str:
+    lines = []
+    for topic in topics:
+        lines += [f"{_title(topic)}:", *_wrapped(" ".join(map(spelt, options_of(topic))), 2)]
+    more = (
+        "--help WORD explains the topics and flags with that word in their names; --helpfull, all."
+    )
+    return "\n".join([*lines, "", more])
+
+
+def _about(subject: str, topics: Sequence[Any]) -> str:
+    return _in_full(topics, subject) or f"No topic or flag has {subject!r} in its name; see --help."
+
+
+def _in_full(topics: Sequence[Any], subject: str = "") -> str:
+    lines, subject = [], subject.lower().replace("_", "-")
+    for topic in topics:
+        entries = []
         for name, option in options_of(topic).items():
-            lines.append(f"  {', '.join(map(spelt, (name, *option.aliases)))}")
-            text = f"{_description(option)} Default: {_default(option)}."
-            lines += textwrap.wrap(
-                text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6, break_on_hyphens=False
-            )
-        lines.append("")
+            names = ", ".join(map(spelt, (name, *option.aliases)))
+            if subject in f"{_title(topic)} {names}".lower():
+                text = f"{_description(option)} Default: {_default(option)}."
+                entries += [f"  {names}", *_wrapped(text, 6)]
+        lines += [f"{_title(topic)}:", *entries, ""] if entries else []
     return "\n".join(lines)
+
+
+def _title(topic: Any) -> str:
+    return topic.__doc__.replace("`", "")
+
+
+def _wrapped(text: str, indent: int) -> list[str]:
+    margin = " " * indent
+    return textwrap.wrap(
+        text, 96, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False
+    )
 
 
 def as_markdown() -> str:
     """The page `docs/flags.md`."""
     lines = [
-        "# Flags of `python -m tfdist.train`",
+        "# Flags",
         "",
-        "`make docs` writes this page from the definitions in `flags/`.",
+        "`make docs` writes this page from the definitions in `flags/`. The flags are those of",
+        "`python -m tfdist.train`, up to the last three tables. Large images are those of more",
+        "than 64 pixels a side.",
     ]
-    for topic in TOPICS.values():
+    for topic in (*TOPICS.values(), commands.Evaluate, commands.Average, commands.Upload):
         lines += ["", f"## {topic.__doc__}", "", "| Flag | Meaning | Default |", "|---|---|---|"]
         for name, option in options_of(topic).items():
             names = ", ".join(f"`{spelt(spelling)}`" for spelling in (name, *option.aliases))

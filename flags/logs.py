@@ -2,11 +2,9 @@
 
 import dataclasses
 
-from tfdist.flags.option import SWITCH, TEXT, Computed, Kind, When, option, whole
+from tfdist.flags.option import SWITCH, TEXT, Computed, Kind, When, only_if, option, unless, whole
 
-_NAMED_BY_US = When(
-    "without --logs-path and --no-logs", lambda v: not v["logs_path"] and not v["no_logs"]
-)
+_NAMED_BY_US = unless("logs_path", "no_logs")
 
 
 def _file_name(text: str) -> str:
@@ -32,7 +30,7 @@ class Logs:
         TEXT,
         None,
         "The run directory itself. One that holds another run is refused.",
-        when=When("without --no-logs", lambda v: not v["no_logs"]),
+        when=unless("no_logs"),
     )
     no_logs: bool = option(SWITCH, False, "Makes no run directory, and so saves nothing.")
     logs_per_epoch: int = option(
@@ -47,3 +45,27 @@ class Logs:
         "The updates between progress lines.",
         when=When("with --iterations", lambda v: v["iterations"] is not None),
     )
+    log_all_instances: bool = option(
+        SWITCH, False, "Each worker keeps logs too, in its folder rank-N.", when=unless("no_logs")
+    )
+    mlperf_logging: bool = option(
+        SWITCH,
+        False,
+        "Writes MLPerf's events to result_SEED.txt. It needs the extra `mlperf`.",
+        when=unless("no_logs"),
+    )
+    mlperf_organisation: str = option(
+        TEXT, "unnamed", "Who submits the result.", when=only_if("mlperf_logging")
+    )
+    mlperf_platform: str | None = option(
+        TEXT,
+        Computed("the number and kind of the devices", lambda _: None),
+        "What the result was measured on.",
+        when=only_if("mlperf_logging"),
+    )
+    wandb: bool = option(
+        SWITCH,
+        False,
+        "Sends the options and every row to Weights & Biases. It needs the extra `wandb`.",
+    )
+    wandb_project: str = option(TEXT, "tf-cnn", "The project there.", when=only_if("wandb"))

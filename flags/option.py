@@ -7,18 +7,25 @@ from typing import Any
 
 from absl import flags
 
-#: The values of all options, by name.
+#: The values of all options, by name. `given_<name>` is there only if the option was given, and
+#: `kind` is that of the data: "plain", "cifar" or "imagenet".
 Values = Mapping[str, Any]
 
 
 class Kind(flags.ArgumentParser):
-    """Reads an option's text. `expects` completes "--flag takes ..." in errors and in the help."""
+    """Reads an option's text.
 
-    def __new__(cls, *args: Any) -> "Kind":
+    Attributes:
+        expects: Completes "--flag takes ..." in errors and in the help.
+        is_list: Whether the value may be several words, which are read joined by commas.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Kind":
         return object.__new__(cls)
 
-    def __init__(self, expects: str, read: Callable[[str], Any]) -> None:
+    def __init__(self, expects: str, read: Callable[[str], Any], is_list: bool = False) -> None:
         self.expects = expects
+        self.is_list = is_list
         self._read = read
 
     def parse(self, argument: Any) -> Any:
@@ -54,18 +61,33 @@ def choice(*names: str) -> Kind:
     return Kind(f"one of {', '.join(names)}", read)
 
 
-def comma_separated(kind: Kind) -> Kind:
-    def read(text: str) -> tuple[Any, ...]:
-        return tuple(kind.parse(word) for word in text.split(",") if word.strip())
+def either(word: str, kind: Kind) -> Kind:
+    """A value of `kind`, or `word` in any letter case."""
+    return Kind(
+        f"{kind.expects}, or {word}",
+        lambda text: word if text.strip().lower() == word.lower() else kind.parse(text),
+    )
 
-    return Kind(f"a comma-separated list, each {kind.expects}", read)
+
+def list_of(kind: Kind) -> Kind:
+    def read(text: str) -> tuple[Any, ...]:
+        return tuple(kind.parse(word) for word in text.replace(",", " ").split())
+
+    return Kind(f"a list, each {kind.expects}", read, is_list=True)
+
+
+def _switch(text: str) -> bool:
+    word = text.strip().lower()
+    words = {"yes": True, "on": True, "no": False, "off": False}
+    return words[word] if word in words else flags.BooleanParser().parse(word)
 
 
 POSITIVE = number("a number above 0", lambda x: x > 0)
 NON_NEGATIVE = number("a number of at least 0", lambda x: x >= 0)
 FRACTION = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 TEXT = Kind("some text", lambda text: _accept(text, text != "" and "\0" not in text))
-SWITCH = Kind("true or false", flags.BooleanParser().parse)
+SWITCH = Kind("true or false", _switch)
+EXPONENT = number("a number from -100 to 100", lambda x: abs(x) <= 100)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +104,7 @@ class Computed:
 
 @dataclasses.dataclass(frozen=True)
 class When:
-    """The case in which an option has an effect.
+    """The case in which an option has an effect. In any other, it keeps its default.
 
     Attributes:
         case: Completes "it applies only ...".
@@ -99,6 +121,19 @@ def only_with(name: str, *values: str, strict: bool = True) -> When:
     return When(case, lambda given: given[name] in values, strict)
 
 
+def only_if(name: str) -> When:
+    return When(f"with {spelt(name)}", lambda given: bool(given[name]))
+
+
+def unless(*names: str) -> When:
+    case = f"without {' and '.join(map(spelt, names))}"
+    return When(case, lambda given: not any(given[name] for name in names))
+
+
+def on_large_images(values: Values) -> bool:
+    return values["kind"] == "imagenet"
+
+
 @dataclasses.dataclass(frozen=True)
 class Option:
     kind: Kind
@@ -106,17 +141,33 @@ class Option:
     help: str
     aliases: tuple[str, ...]
     when: When | None
+    settle: Callable[[Any, Values], Any] | None
 
 
 def option(
-    kind: Kind, default: Any, help: str, *, aliases: tuple[str, ...] = (), when: When | None = None
+    kind: Kind,
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    when: When | None = None,
+    settle: Callable[[Any, Values], Any] | None = None,
 ) -> Any:
-    """Declares a field as a flag. `default` is a value, None for unset, or `Computed`."""
-    return dataclasses.field(metadata={"option": Option(kind, default, help, aliases, when)})
+    """Declares a field as a flag.
+
+    `default` is a value, None for unset, or `Computed`. `settle` checks a given value against the
+    other options, and returns its one spelling.
+    """
+    declared = Option(kind, default, help, aliases, when, settle)
+    return dataclasses.field(metadata={"option": declared})
 
 
 def options_of(topic: Any) -> dict[str, Option]:
     return {field.name: field.metadata["option"] for field in dataclasses.fields(topic)}
+
+
+def filled(topic: Any, values: Values) -> Any:
+    return topic(**{name: values[name] for name in options_of(topic)})
 
 
 def spelt(name: str) -> str:

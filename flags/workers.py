@@ -1,8 +1,19 @@
-"""How many workers train, and how they talk."""
+"""How many workers train, how the model is spread over them, and how they talk."""
 
 import dataclasses
 
-from tfdist.flags.option import POSITIVE, choice, option, whole
+from tfdist.flags.option import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    When,
+    choice,
+    list_of,
+    only_if,
+    option,
+    whole,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,7 +23,13 @@ class Workers:
     replicas: int = option(
         whole(1),
         1,
-        "The data-parallel workers to start on this host. Under a launcher, its size decides.",
+        "The data-parallel copies of the model. The trainer starts this many workers on this "
+        "host for each shard. Under a launcher, its size decides.",
+    )
+    distributed: bool = option(
+        SWITCH,
+        False,
+        "Insists on the cluster in TF_CONFIG. OMPI_COMM_WORLD_RANK replaces its task index.",
     )
     transport: str = option(
         choice("auto", "mpi", "tensorflow"),
@@ -23,3 +40,50 @@ class Workers:
         whole(1, 2**40), 10485760, "Gradients are packed into messages of about this many bytes."
     )
     timeout: float = option(POSITIVE, 600.0, "The longest wait for another worker, in seconds.")
+    syncs_per_epoch: int = option(
+        whole(0), 0, "This many times an epoch, the chief sends all variables to the others."
+    )
+    epochs_per_sync: float = option(NON_NEGATIVE, 0.0, "The same, once in this many epochs.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """Pipelining and recomputation"""
+
+    shards: int = option(whole(1), 1, "The stages of one replica, each on a worker of its own.")
+    pipeline: bool = option(
+        SWITCH,
+        False,
+        "Cuts the model at --pipeline-splits, and sends each update's micro-batches through the "
+        "pieces. The update is that of plain accumulation.",
+    )
+    pipeline_splits: tuple[str, ...] = option(
+        list_of(TEXT),
+        (),
+        "The units that start a piece, in network order, or auto to balance the pieces by cost.",
+        when=When(
+            "with --pipeline or --enable-recomputation",
+            lambda v: v["pipeline"] or v["enable_recomputation"],
+        ),
+    )
+    pipeline_schedule: str = option(
+        choice(
+            "Grouped",
+            "Interleaved",
+            "Sequential",
+            "gpipe",
+            "1f1b",
+            "virtual_stages",
+            "zero_bubble",
+        ),
+        "Interleaved",
+        "The order of the work. Grouped is gpipe, and Interleaved is 1f1b. virtual_stages gives "
+        "each shard several pieces: two with automatic splits.",
+        when=only_if("pipeline"),
+    )
+    enable_recomputation: bool = option(
+        SWITCH,
+        False,
+        "Keeps only each piece's input, and computes the rest again in the backward pass. It "
+        "changes no result.",
+    )

@@ -6,7 +6,7 @@ from tests.support import commands, workers
 
 LAYERS = (
     ("errors", "overrides"),
-    ("cluster",),
+    ("cluster", "files"),
     ("launch",),
     ("internals",),
     ("graph",),
@@ -16,11 +16,12 @@ LAYERS = (
     ("optimizers",),
     ("step",),
     ("strategies",),
+    ("checkpoint",),
     ("loop",),
     ("models", "data"),
     ("flags",),
     ("trainer",),
-    ("train",),
+    ("train", "evaluate", "average", "upload"),
 )
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 

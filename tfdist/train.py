@@ -2,7 +2,7 @@
 
 import sys
 
-from tfdist.trainer import command
+from tfdist.trainer.commands.train import main
 
 if __name__ == "__main__":
-    sys.exit(command.main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:]))

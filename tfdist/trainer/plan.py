@@ -16,11 +16,16 @@ class Plan:
     total_batch_size: int
     iterations_per_epoch: int
     total_iterations: int
-    warmup_iterations: int
+    schedule_epochs: float
+    warmup_iterations: float
     peak_learning_rate: float
     iterations_per_log: int
     iterations_per_call: int
     iterations_per_validation: int
+    iterations_per_checkpoint: int  # 0 if there are none
+    first_checkpoint_iteration: int
+    iterations_per_sync: int  # 0 if there are none
+    rmsprop_retention: float | None
 
     @classmethod
     def of(cls, config: Config, train_size: int) -> "Plan":
@@ -39,6 +44,8 @@ class Plan:
                 f"batch of {batch:,}. Raise it, lower the batch, or give --iterations."
             )
         epochs = exact(training.epochs) if training.epochs else Fraction(total * batch, train_size)
+        warmup = total * exact(schedule.warmup_epochs) / epochs
+        saves, workers = config.checkpoints, config.workers
         rate = schedule.abs_learning_rate
         per_log = logs.log_freq if training.iterations else max(1, per_epoch // logs.logs_per_epoch)
         calls_per_log = max(1, round(per_log / training.batches_per_step))
@@ -47,7 +54,10 @@ class Plan:
             total_batch_size=batch,
             iterations_per_epoch=per_epoch,
             total_iterations=total,
-            warmup_iterations=math.floor(total * exact(schedule.warmup_epochs) / epochs),
+            schedule_epochs=float(epochs),
+            warmup_iterations=float(warmup)
+            if schedule.lr_schedule == "exponential"
+            else math.floor(warmup),
             peak_learning_rate=2**schedule.base_learning_rate_exponent * batch
             if rate is None
             else rate,
@@ -56,10 +66,59 @@ class Plan:
             iterations_per_validation=(training.eval_every or per_epoch)
             if training.validation
             else total,
+            iterations_per_checkpoint=_period(
+                per_epoch, saves.ckpts_per_epoch, saves.epochs_per_ckpt
+            ),
+            first_checkpoint_iteration=saves.ckpt_epochs_offset * per_epoch,
+            iterations_per_sync=_period(
+                per_epoch, workers.syncs_per_epoch, workers.epochs_per_sync
+            ),
+            rmsprop_retention=_retention(config, batch),
         )
 
     def epoch(self, iteration: int) -> float:
         return iteration * self.total_batch_size / self.train_size
+
+    def calls(self, iteration: int) -> int:
+        """How many calls of the graph it takes to get to `iteration`."""
+        periods = self.iterations_per_call, self.iterations_per_validation
+        ends = sum(iteration // period for period in periods) - iteration // math.lcm(*periods)
+        return ends + all(iteration % period for period in periods)
+
+    def saves(self, before: int, after: int) -> bool:
+        """Whether a checkpoint follows the call from update `before` to `after`."""
+        period, first = self.iterations_per_checkpoint, self.first_checkpoint_iteration
+        if not period or after == self.total_iterations:
+            return bool(period)
+        is_sparse = period >= self.iterations_per_epoch
+        if after < first or (is_sparse and round(self.epoch(after)) == self.schedule_epochs):
+            return False  # the latter leaves it to the final one
+        return fires(period, before - first, after - first)
+
+
+def fires(period: int, before: int, after: int) -> bool:
+    """Whether something periodic is due after the call from update `before` to `after`."""
+    return period > 0 and before // period < after // period
+
+
+def _period(per_epoch: int, times_an_epoch: int, epochs: float) -> int:
+    if epochs:
+        return max(1, math.floor(per_epoch * exact(epochs)))
+    return max(1, per_epoch // times_an_epoch) if times_an_epoch else 0
+
+
+def _retention(config: Config, batch: int) -> float | None:
+    options = config.optimiser
+    if options.optimiser != "RMSprop" or options.rmsprop_decay is not None:
+        return options.rmsprop_decay
+    retention = 1 - 2**options.rmsprop_base_decay_exp * batch
+    if retention < 0:
+        raise UsageError(
+            f"RMSprop would keep 1 - 2^{options.rmsprop_base_decay_exp:g} x {batch} = "
+            f"{retention:g} of its mean square. Lower --rmsprop-base-decay-exp, or give "
+            "--rmsprop-decay."
+        )
+    return retention
 
 
 def exact(number: float) -> Fraction:

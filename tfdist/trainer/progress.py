@@ -3,15 +3,16 @@
 import collections
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
-from tfdist.flags import Config
-from tfdist.trainer.plan import Plan
-from tfdist.trainer.rows import Reporter, TrainingRow, ValidationRow
+from tfdist.trainer.callbacks import Counting
+from tfdist.trainer.job import Job
+from tfdist.trainer.plan import fires
+from tfdist.trainer.reports import Reporters
+from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
 
 
 class _Call(NamedTuple):
@@ -23,51 +24,48 @@ class _Call(NamedTuple):
     accuracy: float
 
 
-class Progress(keras.callbacks.Callback):
-    """Runs on every worker. Those other than the chief have no reporters.
+class Progress(Counting):
+    """Runs on every worker, of which most have no reporters.
+
+    Args:
+        seconds: The time that a resumed run has trained before.
 
     Attributes:
         last_training: The latest row of its kind, if any.
         last_validation: Likewise.
     """
 
-    def __init__(
-        self, strategy: Any, config: Config, plan: Plan, rate: Any, reporters: Sequence[Reporter]
-    ) -> None:
-        super().__init__()
-        self._strategy, self._plan, self._reporters = strategy, plan, reporters
-        self._rate = tf.function(rate, autograph=False).get_concrete_function(
+    def __init__(self, job: Job, iteration: int, reporters: Reporters, seconds: float) -> None:
+        super().__init__(job, iteration)
+        self._reporters, self._earlier_seconds = reporters, seconds
+        self._rate = tf.function(job.rate, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
-        self._micro_batches = config.training.gradient_accumulation_count
         self._recent: collections.deque[_Call] = collections.deque()  # about an epoch of them
-        self._calls = self._iteration = self._applied = self._first_of_epoch = 0
-        self._created = self._start = time.perf_counter()
-        self._training_seconds = 0.0  # at the latest row
+        self._applied = int(job.model.optimizer.iterations)
+        self._created = time.perf_counter()
+        self._start = 0.0
+        self._at_last_row = iteration, 0.0  # the updates, and the seconds spent training
         self.last_training: TrainingRow | None = None
         self.last_validation: ValidationRow | None = None
 
-    def say(self, text: str) -> None:
-        for reporter in self._reporters:
-            reporter.log(text)
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.on_train_end()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._first_of_epoch = self._iteration
-        if epoch == 0:
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._start:
+            self._reporters.log(f"Compiled in {time.perf_counter() - self._created:.1f} s.")
+            self._reporters.started(self.iteration)
             self._start = time.perf_counter()
-            self.say(f"Compiled in {self._start - self._created:.1f} s.")
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def after_call(self, logs: Any) -> None:
         self.model.reset_metrics()  # so that each call's logs are its own
         if not self._reporters:
             return
-        plan, before, applied = self._plan, self._iteration, int(self.model.optimizer.iterations)
-        self._iteration = self._first_of_epoch + batch + 1
-        self._calls += 1
+        plan, applied = self.plan, int(self.model.optimizer.iterations)
+        updates = self.iteration - self.before
         self._recent.append(
-            _Call(
-                self._iteration - before, applied - self._applied, logs["loss"], 100 * logs["top1"]
-            )
+            _Call(updates, applied - self._applied, logs["loss"], 100 * logs["top1"])
         )
         self._applied = applied
         while (
@@ -75,54 +73,50 @@ class Progress(keras.callbacks.Callback):
             and len(self._recent) > 1
         ):
             self._recent.popleft()
-        is_due = before // plan.iterations_per_log < self._iteration // plan.iterations_per_log
-        is_near_end = plan.total_iterations - self._iteration <= plan.iterations_per_call
-        if self._calls == 1 or is_due or is_near_end:
+        self._reporters.advanced(self.iteration)
+        is_due = fires(plan.iterations_per_log, self.before, self.iteration)
+        is_near_end = plan.total_iterations - self.iteration <= plan.iterations_per_call
+        if self.before == 0 or is_due or is_near_end:
             self.last_training = self._training_row()
-            for reporter in self._reporters:
-                reporter.training(self.last_training)
+            self._reporters.training(self.last_training)
 
     def _training_row(self) -> TrainingRow:
-        optimizer, total_time = self.model.optimizer, time.perf_counter() - self._start
-        seconds = total_time - sum(self.model.history.validation_seconds)
-        updates = self._iteration - (self.last_training.iteration if self.last_training else 0)
-        it_time, self._training_seconds = (seconds - self._training_seconds) / updates, seconds
+        elapsed = time.perf_counter() - self._start
+        seconds = elapsed - sum(self.model.history.validation_seconds)
+        it_time = (seconds - self._at_last_row[1]) / (self.iteration - self._at_last_row[0])
+        self._at_last_row = self.iteration, seconds
         loss_batch, accuracy_batch = _means([self._recent[-1]])
         loss_avg, accuracy_avg = _means(self._recent)
+        config = self.job.config
+        per_call = 1 if config.pipeline.pipeline else config.training.gradient_accumulation_count
         return TrainingRow(
-            step=self._calls * self._micro_batches,
-            iteration=self._iteration,
-            epoch=self._plan.epoch(self._iteration),
+            step=self.plan.calls(self.iteration) * per_call,
+            iteration=self.iteration,
+            epoch=self.plan.epoch(self.iteration),
             lr=float(self._rate(max(0, self._applied - 1))),
             loss_batch=loss_batch,
             loss_avg=loss_avg,
             train_acc_batch=accuracy_batch,
             train_acc_avg=accuracy_avg,
             it_time=it_time,
-            img_per_sec=self._plan.total_batch_size / it_time,
-            total_time=total_time,
-            loss_scale=float(optimizer.scale),
-            skipped_steps=self._iteration - self._applied,
-            bytes_sent=self._strategy.bytes_sent,
+            img_per_sec=self.plan.total_batch_size / it_time,
+            total_time=self._earlier_seconds + elapsed,
+            loss_scale=float(self.model.optimizer.scale),
+            skipped_steps=self.iteration - self._applied,
+            bytes_sent=self.job.strategy.bytes_sent,
         )
 
     def on_test_end(self, logs: Any = None) -> None:
-        history = self.model.history
-        rows, seconds = history.validation_rows[-1], history.validation_seconds[-1]
-        self.last_validation = ValidationRow(
-            name=f"update-{self._iteration}",
-            iteration=self._iteration,
-            epoch=self._plan.epoch(self._iteration),
-            val_acc=100 * logs["top1"],
-            val_time=seconds,
-            val_size=rows,
-            img_per_sec=rows / seconds,
-            latency=-1,
-            val_top5=100 * logs["top5"],
-            val_loss=logs["loss"],
+        history, iteration = self.model.history, self.iteration
+        self.last_validation = ValidationRow.of(
+            f"{'ckpt' if self.plan.saves(self.before, iteration) else 'update'}-{iteration}",
+            iteration,
+            self.plan.epoch(iteration),
+            logs,
+            history.validation_rows[-1],
+            history.validation_seconds[-1],
         )
-        for reporter in self._reporters:
-            reporter.validation(self.last_validation)
+        self._reporters.validation(self.last_validation)
 
 
 def _means(calls: Iterable[_Call]) -> tuple[float, float]:

@@ -1,120 +1,109 @@
-"""Assembles a run from its configuration, and trains it."""
+"""Trains a job from its start to its saved model."""
 
-import dataclasses
-import secrets
+import contextlib
+import tempfile
+from pathlib import Path
 from typing import Any
 
-import keras
-import tensorflow as tf
-
 import tfdist
-from tfdist import models
-from tfdist.data import ImageSet, streams
-from tfdist.flags import Config
-from tfdist.trainer import optimisers, summary
-from tfdist.trainer.console import Console
-from tfdist.trainer.plan import Plan
+from tfdist import files
+from tfdist.errors import DivergenceError
+from tfdist.trainer import callbacks, checkpoints
+from tfdist.trainer.job import Job
 from tfdist.trainer.progress import Progress
-from tfdist.trainer.rows import Reporter
-from tfdist.trainer.run_directory import RunDirectory
-from tfdist.trainer.schedules import LearningRate
+from tfdist.trainer.reporting import Reporting
+from tfdist.trainer.reports import Reporters, summary
+from tfdist.trainer.reports.rows import ValidationRow
+from tfdist.trainer.start import Start
 
-_POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "bf16.32": "mixed_bfloat16"}
 
-
-def train(config: Config, images: ImageSet, plan: Plan, command_line: str) -> None:
-    workers, training = config.workers, config.training
-    strategy = tfdist.DataParallelStrategy(
-        workers.transport, workers.max_cross_replica_buffer_size, workers.timeout
-    )
-    config = _with_precision(config)
-    seed = _seed(strategy, training.seed)
-    rate = LearningRate(config.schedule, plan)
-    with strategy.scope():
-        model = _model(config, images)
-        model.compile(
-            optimisers.build(config, rate),
-            _loss(config, images.classes),
-            metrics=[
-                keras.metrics.SparseCategoricalAccuracy("top1"),
-                keras.metrics.SparseTopKCategoricalAccuracy(min(5, images.classes), "top5"),
-            ],
+def train(job: Job, start: Start, command_line: str) -> None:
+    config, resumed_at = job.config, None
+    if start.path:
+        resumes = config.sources.restore_path is not None
+        iteration = checkpoints.load(job, start.checkpoint, start.path, whole=resumes)
+        resumed_at = iteration if resumes else None
+    with Reporters() as reporters, contextlib.ExitStack() as stack:
+        reporting = Reporting(job, reporters, command_line, resumed_at)
+        description = job.images.description
+        reporters.log(summary.settings(config, description, job.plan, job.network, reporting.run))
+        if start.path:
+            reporters.log(f"{'Starting' if resumed_at is None else 'Resuming'} from {start.path}.")
+        place = reporting.home
+        if place is None and (config.checkpoints.weight_avg_N or config.checkpoints.weight_avg_exp):
+            place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        progress = _fit(job, resumed_at, reporting, reporters, place)
+        if config.training.compile_only:
+            return
+        _save_results(job, reporting)
+        _average(job, reporting, reporters, place)
+        reporters.log(
+            summary.outcome(progress.last_training, progress.last_validation, reporting.run)
         )
 
-    def distributed(stream: Any, records: Any, *more: Any) -> Any:
-        mine = stream(records, training.batch_size, *more, strategy.rank, strategy.size)
-        return strategy.distribute_datasets_from_function(lambda _: mine)
 
-    batches = distributed(streams.training, images.train, seed)
-    held_out = distributed(streams.validation, images.validation) if training.validation else None
-
-    def fit(reporters: list[Reporter]) -> Progress:
-        progress = Progress(strategy, config, plan, rate, reporters)
+def _fit(
+    job: Job, resumed_at: int | None, reporting: Reporting, reporters: Reporters, place: Path | None
+) -> Progress:
+    config, plan, first = job.config, job.plan, resumed_at or 0
+    rows = reporting.directory.earlier_training if reporting.directory else []
+    progress = Progress(job, first, reporters, rows[-1].total_time if rows else 0.0)
+    hooks: list[Any] = [progress]
+    if plan.iterations_per_sync:
+        hooks.append(callbacks.Sync(job, first))
+    if config.training.identical_replica_seeding:
+        hooks.append(callbacks.SameNoise())
+    if place and plan.iterations_per_checkpoint and not config.training.compile_only:
+        writes = job.strategy.is_chief or config.checkpoints.ckpt_all_instances
+        saver = checkpoints.Saver(
+            job, first, place if writes else None, reporters, resumed_at is None
+        )
+        hooks.insert(0, saver)
+    try:
         tfdist.fit(
-            model,
-            batches,
+            job.model,
+            job.training(first),
+            initial_step=plan.total_iterations if config.training.compile_only else first,
             steps=plan.total_iterations,
-            validation_data=held_out,
+            validation_data=job.validation if config.training.validation else None,
             eval_every=plan.iterations_per_validation,
             steps_per_call=plan.iterations_per_call,
-            callbacks=[progress],
+            callbacks=hooks,
         )
-        return progress
+    except DivergenceError:
+        if not config.precision.fp_exceptions:
+            raise
+        raise DivergenceError(
+            f"Update {int(job.model.optimizer.iterations) + 1} had inf or NaN in its gradient, and "
+            "--fp-exceptions is on. Lower the learning rate or --loss-scaling."
+        ) from None
+    return progress
 
-    if not strategy.is_chief:
-        fit([])
+
+def _save_results(job: Job, reporting: Reporting) -> None:
+    if not (reporting.directory and job.strategy.is_chief):
         return
-    directory = None
-    if not config.logs.no_logs:
-        directory = RunDirectory(config, summary.arguments(config, plan, model))
-        directory.log(f"{command_line}\n{summary.variables(model)}")
-    folder = directory.path if directory else None
-    with Console(plan) as console:
-        reporters: list[Reporter] = [console, directory] if directory else [console]
-        for reporter in reporters:
-            reporter.log(summary.settings(config, images, plan, model, folder))
-        progress = fit(reporters)
-        if directory:
-            # The same layers without our optimizer and loss, which loading would need to import.
-            directory.write_results(keras.Model(model.input, model.output, name=model.name))
-        progress.say(summary.outcome(progress.last_training, progress.last_validation, folder))
+    from tfdist.trainer.reports import plot  # matplotlib takes a second to load
+
+    run = reporting.directory.path
+    reporting.directory.write_json("class_names.json", job.images.description.class_names)
+    with files.writing(run):
+        with files.replacing(run / "model.keras") as draft:
+            job.feed.exported_model().save(draft)
+        plot.history(run)
 
 
-def _with_precision(config: Config) -> Config:
-    precision = config.model.precision or (
-        "16.32" if tf.config.list_logical_devices("GPU") else "32.32"
-    )
-    keras.config.set_dtype_policy(_POLICIES[precision])
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, precision=precision))
-
-
-def _seed(strategy: Any, seed: int | None) -> int:
-    """The seed of the order of the examples, which all workers must share."""
-    if seed is None:
-        with strategy.scope():
-            return int(tfdist.collectives.broadcast(secrets.randbits(31)))
-    keras.utils.set_random_seed(seed)
-    tf.config.experimental.enable_op_determinism()
-    return seed
-
-
-def _model(config: Config, images: ImageSet) -> keras.Model:
-    options = config.model
-    extras: dict[str, dict[str, Any]] = {
-        "resnet": {"size": int(options.model_size), "bn_decay": options.BN_decay},
-        "bn_mlp": {"bn_decay": options.BN_decay},
-    }
-    build = getattr(models, options.model)
-    return build(
-        images.image_shape, images.classes, white=images.white, **extras.get(options.model, {})
-    )
-
-
-def _loss(config: Config, classes: int) -> Any:
-    def squared_error(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        targets = tf.one_hot(tf.cast(labels, tf.int32), classes)
-        return tf.reduce_mean(tf.square(outputs - targets), axis=-1)
-
-    if config.optimiser.loss == "mse":
-        return squared_error
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+def _average(job: Job, reporting: Reporting, reporters: Reporters, place: Path | None) -> None:
+    """Leaves the model with the weights of the last average."""
+    plan, total = job.plan, job.plan.total_iterations
+    rows = reporting.directory.earlier_validation if reporting.directory else []
+    scored = job.from_chief("the averages", [row.name for row in rows if row.iteration == total])
+    for name, checkpoint in checkpoints.averages(job, place if job.strategy.is_chief else None):
+        reporters.note(f"Saved ckpt/{name}.")
+        if job.config.training.validation and name not in scored:
+            checkpoints.load(job, checkpoint, name)
+            logs, seconds = job.score()
+            size = job.images.description.validation_size
+            reporters.validation(
+                ValidationRow.of(name, total, plan.epoch(total), logs, size, seconds)
+            )

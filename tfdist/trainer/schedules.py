@@ -11,7 +11,7 @@ from tfdist.trainer.plan import Plan, exact
 
 
 class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
-    """The rate after `step` applied updates. The decay runs from 0, under the warm-up."""
+    """The rate after `step` applied updates. All but the polynomial decay under the warm-up."""
 
     def __init__(self, options: Schedule, plan: Plan) -> None:
         self._options = options
@@ -34,4 +34,18 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
             ]
             passed = tf.reduce_sum(tf.cast(step > tf.constant(drops, tf.float64), tf.float64))
             return tf.constant(options.learning_rate_decay, tf.float64) ** passed
+        if options.lr_schedule == "exponential":
+            passed = tf.floor(step * options.lr_drops / total)
+            return tf.constant(options.lr_decay_rate, tf.float64) ** passed
+        if options.lr_schedule == "polynomial_decay_lr":
+            return self._polynomial(step)
         return tf.ones_like(step)
+
+    def _polynomial(self, step: tf.Tensor) -> tf.Tensor:
+        options, plan = self._options, self._plan
+        end = options.poly_lr_end_ratio
+        if options.abs_end_learning_rate is not None and plan.peak_learning_rate:
+            end = options.abs_end_learning_rate / plan.peak_learning_rate
+        length = max(1, plan.total_iterations - plan.warmup_iterations)
+        left = 1 - tf.clip_by_value((step - plan.warmup_iterations) / length, 0, 1)
+        return (1 - end) * left**options.poly_lr_decay_power + end

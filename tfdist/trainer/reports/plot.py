@@ -1,15 +1,19 @@
 """Draws `history.png` from a run's CSV files."""
 
-import csv
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
+
+from tfdist.trainer.reports import tables
+from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
 
 _TRAINING, _HELD_OUT = "#1f77b4", "#d95f02"
 
 
 def history(folder: Path) -> None:
-    training, validation = _columns(folder / "training.csv"), _columns(folder / "validation.csv")
+    training = tables.read(folder, TrainingRow)
+    validation = [row for row in tables.read(folder, ValidationRow) if "_avg_" not in row.name]
     figure = Figure(figsize=(11, 7), layout="constrained")
     figure.suptitle(folder.resolve().name.encode("ascii", "replace").decode(), parse_math=False)
     panels = (
@@ -19,14 +23,10 @@ def history(folder: Path) -> None:
         ("Images a second", "img_per_sec", None),
     )
     for axes, (title, trained, held_out) in zip(figure.subplots(2, 2).flat, panels, strict=True):
-        dots = "." if len(training["epoch"]) < 50 else ""
-        axes.plot(
-            training["epoch"], training[trained], f"{dots}-", color=_TRAINING, label="training"
-        )
-        if held_out and validation["epoch"]:
-            axes.plot(
-                validation["epoch"], validation[held_out], ".-", color=_HELD_OUT, label="held out"
-            )
+        dots = "." if len(training) < 50 else ""
+        axes.plot(*_curve(training, trained), f"{dots}-", color=_TRAINING, label="training")
+        if held_out and validation:
+            axes.plot(*_curve(validation, held_out), ".-", color=_HELD_OUT, label="held out")
             axes.legend(frameon=False)
         if held_out != "val_acc":
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
@@ -36,8 +36,5 @@ def history(folder: Path) -> None:
     figure.savefig(folder / "history.png", dpi=110)
 
 
-def _columns(path: Path) -> dict[str, list[float]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        header, *rows = csv.reader(file)
-    numeric = [(index, name) for index, name in enumerate(header) if name != "name"]
-    return {name: [float(row[index]) for row in rows] for index, name in numeric}
+def _curve(rows: list[Any], column: str) -> tuple[list[float], list[float]]:
+    return [row.epoch for row in rows], [getattr(row, column) for row in rows]

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from typing import Any, Self
 
 import rich.console
 import rich.live
@@ -10,12 +9,17 @@ import rich.progress
 import rich.text
 
 from tfdist.trainer.plan import Plan
-from tfdist.trainer.rows import TrainingRow, ValidationRow
+from tfdist.trainer.reports.reporter import Reporter
+from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
 
 
-class Console:
+class Console(Reporter):
     def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._live: rich.live.Live | None = None
+
+    def started(self, iteration: int) -> None:
+        plan = self._plan
         console = rich.console.Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         if sys.stdout.isatty() and not console.is_dumb_terminal:
             self._bar = rich.progress.Progress(
@@ -28,21 +32,19 @@ class Console:
                 expand=True,
                 speed_estimate_period=600,
             )
-            self._task = self._bar.add_task("starting", total=plan.total_iterations)
+            self._task = self._bar.add_task(
+                "starting", total=plan.total_iterations, completed=iteration
+            )
             self._epochs = plan.epoch(plan.total_iterations)
             self._status = rich.text.Text()
             display = rich.console.Group(self._bar, self._status)
             self._live = rich.live.Live(
                 display, console=console, refresh_per_second=2, transient=True
             )
-
-    def __enter__(self) -> Self:
-        if self._live:
             self._live.start()
             self._live.console.show_cursor(True)  # a killed worker could not bring it back
-        return self
 
-    def __exit__(self, *failure: Any) -> None:
+    def close(self, failed: bool) -> None:
         if self._live:
             self._live.stop()
 
@@ -54,6 +56,10 @@ class Console:
             print(text, flush=True)
         except BrokenPipeError:  # the reader left, as `head` does; the run directory goes on
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def note(self, text: str) -> None:
+        if not self._live:
+            self.log(text)
 
     def training(self, row: TrainingRow) -> None:
         if not self._live:
@@ -71,4 +77,5 @@ class Console:
             f"epoch {row.epoch:6.2f}   held-out loss {row.val_loss:.3f}   "
             f"top-1 {row.val_acc:6.2f} %   top-5 {row.val_top5:6.2f} %"
         )
+        short += f"   {row.name}" * ("_avg_" in row.name)
         self.log(short if self._live else str(row))

@@ -1,0 +1,57 @@
+"""Combinations of options that make no sense."""
+
+from collections.abc import Iterator
+
+from tfdist.flags.option import Values, spelt
+
+#: Pairs that say one thing in two ways. Giving either sets aside what a configuration has of both.
+RIVALS = (
+    ("batch_norm", "group_norm"),
+    ("ckpts_per_epoch", "epochs_per_ckpt"),
+    ("syncs_per_epoch", "epochs_per_sync"),
+    ("generated_data", "synthetic_data"),
+)
+
+
+def problems(v: Values) -> Iterator[str]:
+    def both(first: str, second: str) -> str:
+        return f"{spelt(first)} and {spelt(second)} contradict each other. Keep one."
+
+    if v["model_size"] and v["batch_norm"] == v["group_norm"]:
+        yield both("batch_norm", "group_norm")
+    if v["epochs_per_ckpt"] and v["ckpts_per_epoch"] != 1:
+        yield both("ckpts_per_epoch", "epochs_per_ckpt")
+    for first, second in RIVALS[2:]:
+        if v[first] and v[second]:
+            yield both(first, second)
+    if v["cpu"] and v["select_ipu"] != "AUTO":
+        yield both("cpu", "select_ipu")
+    if v["dataset_benchmark"] and v["synthetic_data"]:
+        yield both("dataset_benchmark", "synthetic_data")
+    if v["fp_exceptions"] and v["loss_scaling"] == "dynamic":
+        yield "A dynamic loss scale finds its level by overflowing. Remove --fp-exceptions."
+    if (v["mixup_alpha"] > 0 or v["cutmix_lambda"] < 1) and v["batch_size"] < 2:
+        yield "Mixup and cutmix pair the images of a micro-batch. Raise --batch-size to 2 or more."
+    if (v["weight_avg_N"] or v["weight_avg_exp"]) and not v["ckpts_per_epoch"]:
+        yield "Weight averaging needs checkpoints. Raise --ckpts-per-epoch above 0."
+    span, replicas = v["BN_span"], v["replicas"]
+    if span & (span - 1) or replicas % span:
+        yield f"--BN-span {span} must be a power of 2 that divides the replicas, here {replicas}."
+    yield from _pipeline_problems(v)
+
+
+def _pipeline_problems(v: Values) -> Iterator[str]:
+    shards, shares = v["shards"], len(v["available_memory_proportion"])
+    if not v["pipeline"] and shards > 1:
+        yield f"--shards {shards} needs --pipeline and --pipeline-splits."
+    if (
+        not v["pipeline"]
+        and len(v.get("given_pipeline_splits", ())) > 1
+        and "given_pipeline" not in v
+    ):
+        yield "Several --pipeline-splits need --pipeline."
+    if shares > 1 and not (v["pipeline"] and shares == 2 * shards):
+        yield (
+            f"--available-memory-proportion has {shares} values. It takes one, or with --pipeline "
+            f"two for each shard, here {2 * shards}."
+        )

@@ -1,0 +1,69 @@
+"""Each command's arguments, turned into its options."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tfdist.flags import helptext, parser, saved
+from tfdist.flags.checkpoints import Checkpoints
+from tfdist.flags.commands import Evaluate
+from tfdist.flags.config import OPTIONS, TOPICS, Config, resolve
+from tfdist.flags.option import filled, options_of, spelt
+from tfdist.flags.schedule import Schedule
+from tfdist.flags.values import Resolved
+from tfdist.flags.workers import Pipeline
+
+T = TypeVar("T")
+
+#: Evaluation runs the whole model on each worker, and takes none of these from the training.
+_UNSPLIT = {
+    "shards": 1,
+    "pipeline": False,
+    "enable_recomputation": False,
+    "available_memory_proportion": (),
+    "BN_span": 1,
+    "validation": True,
+    "mixup_alpha": 0.0,
+    "cutmix_lambda": 1.0,
+    "mlperf_logging": False,
+}
+_OF_THAT_RUN = {"replicas": 1, "wandb": False, "log_all_instances": False}
+
+
+def parse(argv: Sequence[str], launched: int | None = None) -> Config:
+    """The options of `tfdist.train`. `launched` is the size of a job that is running already."""
+    helptext.answer(argv, "train", list(TOPICS.values()))
+    typed = parser.read(argv, OPTIONS)
+    run = typed.get("restore_path")
+    return resolve(typed, launched, None if run is None else Path(run).expanduser())
+
+
+def parse_evaluate(argv: Sequence[str], launched: int | None = None) -> tuple[Config, Evaluate]:
+    helptext.answer(argv, "evaluate", [Evaluate, *TOPICS.values()])
+    own = options_of(Evaluate)
+    typed = parser.read(argv, OPTIONS | own)
+    extra = filled(Evaluate, Resolved(own, typed))
+    typed = {name: value for name, value in typed.items() if name not in own}
+    run = run_of(typed["restore_path"]) if "restore_path" in typed else None
+    fixed = {n: v for n, v in _OF_THAT_RUN.items() if run and n not in typed} | _UNSPLIT
+    config = resolve(typed, launched, run, fixed)
+    idle = [
+        n for topic in (Schedule, Pipeline, Checkpoints) for n in options_of(topic) if n in typed
+    ]
+    notices = [f"{spelt(name)} has no effect on evaluation." for name in idle]
+    return config.changed(*notices), extra
+
+
+def parse_only(argv: Sequence[str], topic: type[T]) -> tuple[T, list[str]]:
+    """The options of a command that has only those of `topic`, and the notices about them."""
+    helptext.answer(argv, topic.__name__.lower(), [topic])
+    typed: dict[str, Any] = parser.read(argv, options_of(topic))
+    values = Resolved(options_of(topic), typed)
+    return filled(topic, values), values.notices(typed, typed)
+
+
+def run_of(path: str) -> Path | None:
+    """The run directory that is, or holds, a checkpoint's path."""
+    here = Path(path).expanduser().absolute()
+    candidates = [here] if here.is_dir() else here.parents[:2]
+    return next((folder for folder in candidates if (folder / saved.FIRST).exists()), None)

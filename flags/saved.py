@@ -1,0 +1,55 @@
+"""The options that a run directory holds."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tfdist.errors import UsageError
+from tfdist.flags.flagfile import read_text
+from tfdist.flags.spelling import Spellings
+
+#: The version of a run directory's layout.
+FORMAT = 1
+
+#: The record of the first start, and that of the latest resume.
+FIRST, RESUMED = "arguments.json", "arguments_restore.json"
+
+#: Options that speak of one start of the program, not of the run.
+_PASSING = (
+    "config",
+    "config_path",
+    "restore_path",
+    "dry_run",
+    "compile_only",
+    "init_path",
+    "logs_path",
+    "distributed",
+)
+
+
+def record(folder: Path) -> dict[str, Any]:
+    """The latest record of a run: its options, and what followed from them."""
+    path = folder / (RESUMED if (folder / RESUMED).exists() else FIRST)
+    if not path.exists():
+        why = f"it has no {FIRST}" if folder.exists() else "it does not exist"
+        raise UsageError(f"{str(folder)!r} is not a run directory: {why}.")
+    try:
+        values = json.loads(read_text(str(path), "record"))
+        version = int(values["format_version"])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged, or not of tfdist ({error}).") from None
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this tfdist reads up to {FORMAT}. Upgrade tfdist."
+        )
+    return values
+
+
+def options(folder: Path, spellings: Spellings) -> dict[str, Any]:
+    found = {}
+    for key, value in record(folder).items():
+        spelling = spellings.exact(key)
+        if spelling and value is not None and key not in _PASSING:
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            found[spelling.name] = spelling.read(text, f"In the record of {folder}, {key}")
+    return found

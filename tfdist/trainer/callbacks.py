@@ -1,0 +1,48 @@
+"""What the trainer does to the model between calls of the graph."""
+
+from typing import Any
+
+import keras
+
+from tfdist import collectives, internals
+from tfdist.trainer.job import Job
+from tfdist.trainer.plan import fires
+
+
+class Counting(keras.callbacks.Callback):
+    """A callback that knows the updates at both ends of each call."""
+
+    def __init__(self, job: Job, iteration: int) -> None:
+        super().__init__()
+        self.job, self.plan = job, job.plan
+        self.before = self.iteration = iteration
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        period = self.plan.iterations_per_validation
+        self.before, self.iteration = self.iteration, self.iteration // period * period + batch + 1
+        self.after_call(logs)
+
+    def after_call(self, logs: Any) -> None:
+        raise NotImplementedError
+
+
+class Sync(Counting):
+    """Sends the first replica's variables to the others."""
+
+    def after_call(self, logs: Any) -> None:
+        if fires(self.plan.iterations_per_sync, self.before, self.iteration):
+            strategy = self.job.strategy
+            with strategy.scope():
+                variables = [*self.model.weights, *self.model.optimizer.variables]
+                collectives.broadcast_variables(variables, group=strategy.replica_ranks)
+
+
+class SameNoise(keras.callbacks.Callback):
+    """Gives every replica the first one's random states, which the library makes differ."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        strategy = self.model.distribute_strategy
+        with strategy.scope():
+            for variable in self.model.variables:
+                if variable.name == internals.SEED_STATE:
+                    variable.assign(collectives.broadcast(variable, group=strategy.replica_ranks))

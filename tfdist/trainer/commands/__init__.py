@@ -1,0 +1,1 @@
+"""The commands. Each settles what it can before TensorFlow loads."""

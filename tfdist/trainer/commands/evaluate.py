@@ -1,0 +1,59 @@
+"""`python -m tfdist.evaluate`."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfdist import cluster, flags
+from tfdist.checkpoint import file, folder
+from tfdist.errors import UsageError
+from tfdist.flags import saved
+from tfdist.flags.entry import run_of
+from tfdist.trainer import devices
+from tfdist.trainer.commands import shell
+from tfdist.trainer.plan import Plan
+from tfdist.trainer.reports import extras
+from tfdist.trainer.reports.run_directory import RunDirectory
+
+
+@shell.command
+def main(argv: Sequence[str]) -> int:
+    config, options = flags.parse_evaluate(argv, shell.launched())
+    source = config.sources.restore_path
+    paths = _checkpoints(Path(source).expanduser()) if source else []
+    if config.logs.wandb:
+        extras.require("wandb", "--wandb")
+    if (status := shell.start_workers("evaluate", argv, config)) is not None:
+        return status
+
+    place, images = cluster.detect(), shell.load(config)
+    plan = Plan.of(config.changed(iterations=1), max(len(images.train), config.training.batch_size))
+    run = run_of(source) if source else None
+    trained = saved.record(run) if run else vars(plan)
+    if place.rank == 0:
+        RunDirectory.check(config)
+    warnings = [] if paths else ["There is no --restore-path, so the weights are random."]
+    config = devices.start(config.changed(*images.notices, *warnings), place)
+    from tfdist.trainer import scoring
+    from tfdist.trainer.job import Job
+
+    job, line = Job(config, images, plan, seed=0), shell.command_line("evaluate", argv)
+    scoring.evaluate(job, paths, options, trained["total_batch_size"] / trained["train_size"], line)
+    return 0
+
+
+def _checkpoints(source: Path) -> list[Path]:
+    """A run's numbered checkpoints and then its averages, or those that a prefix names."""
+    if source.is_dir():
+        paths = [
+            *folder.numbered(source).values(),
+            *sorted(source.glob(f"ckpt/[!.]*{file.SUFFIX}")),
+        ]
+    elif folder.named(source).exists():  # so that ckpt-1 does not mean ckpt-10 as well
+        paths = [folder.named(source)]
+    else:
+        matching = source.parent.glob(f"{glob.escape(source.name)}*{file.SUFFIX}")
+        paths = sorted(matching, key=lambda path: (len(path.name), path.name))
+    if not paths:
+        raise UsageError(f"--restore-path {str(source)!r} names no checkpoint.")
+    return paths

@@ -1,0 +1,69 @@
+"""`python -m tfdist.train`."""
+
+from collections.abc import Sequence
+
+from tfdist import cluster, flags
+from tfdist.flags import Config
+from tfdist.trainer import devices
+from tfdist.trainer.commands import shell
+from tfdist.trainer.plan import Plan
+from tfdist.trainer.reports import extras
+from tfdist.trainer.reports.run_directory import RunDirectory
+from tfdist.trainer.start import Start
+
+
+@shell.command
+def main(argv: Sequence[str]) -> int:
+    config, line = (
+        _in_its_run(flags.parse(argv, shell.launched())),
+        shell.command_line("train", argv),
+    )
+    if config.sources.dry_run:
+        return _dry_run(config, line)
+    if config.logs.mlperf_logging:
+        extras.require("mlperf", "--mlperf-logging")
+    if config.logs.wandb:
+        extras.require("wandb", "--wandb")
+    if (status := shell.start_workers("train", argv, config)) is not None:
+        return status
+
+    place, images = cluster.detect(), shell.load(config)
+    plan = Plan.of(config, len(images.train))
+    start = Start.of(config, plan, place.rank == 0)
+    if place.rank == 0 and not (config.sources.restore_path or config.data.dataset_benchmark):
+        RunDirectory.check(config)
+    config = devices.start(config.changed(*images.notices, *start.notices), place)
+    from tfdist.trainer import run, trials
+    from tfdist.trainer.job import Job
+
+    job = Job(config, images, plan, start.seed)
+    if config.data.dataset_benchmark:
+        trials.benchmark_input(job)
+    else:
+        run.train(job, start, line)
+    return 0
+
+
+def _in_its_run(config: Config) -> Config:
+    """A resumed run goes on in its own directory."""
+    run, other = config.sources.restore_path, config.logs.logs_path
+    if run is None or config.logs.no_logs:
+        return config
+    notices = ["--logs-path has no effect: a resumed run keeps its own."] * (
+        other not in (None, run)
+    )
+    return config.changed(*notices, logs_path=run)
+
+
+def _dry_run(config: Config, line: str) -> int:
+    if cluster.detect().rank > 0:
+        return 0
+    images = shell.describe(config)
+    plan = Plan.of(config, images.train_size)
+    if not config.sources.restore_path:
+        RunDirectory.check(config)
+    config = devices.start(config, cluster.Cluster())
+    from tfdist.trainer import trials
+
+    trials.dry_run(config, images, plan, line)
+    return 0

@@ -1,0 +1,88 @@
+"""Sets up TensorFlow and its devices. Importing this module does not load it."""
+
+import os
+import subprocess
+import tempfile
+
+from tfdist import cluster
+from tfdist.errors import UsageError
+from tfdist.flags import Config
+from tfdist.flags.option import spelt
+
+_FOR_GPUS = ("on_demand", "available_memory_proportion", "enable_half_partials")
+_FOR_FLOAT16 = ("enable_half_partials", "saturate_on_overflow")
+_WORKSPACES = ("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "TF_CUBLAS_WORKSPACE_LIMIT_IN_MB")
+
+
+def start(config: Config, place: cluster.Cluster) -> Config:
+    """Loads TensorFlow. Returns the options with all that depends on the devices settled."""
+    if config.device.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    _load_quietly()
+    import tensorflow as tf
+
+    gpus, values = tf.config.list_physical_devices("GPU"), config.values()
+    if gpus or (config.device.select_ipu != "AUTO" and not config.sources.dry_run):
+        _claim(config, place, gpus)
+    precision = config.precision.precision or ("16.32" if gpus else "32.32")
+    idle = {name: "on a GPU" for name in _FOR_GPUS if values[name] and not gpus}
+    idle |= {name: "in float16" for name in _FOR_FLOAT16 if values[name] and precision == "32.32"}
+    notices = [f"{spelt(name)} has no effect: it applies only {idle[name]}." for name in idle]
+    saturates = config.precision.saturate_on_overflow and precision != "32.32"
+    return config.changed(*notices, precision=precision, saturate_on_overflow=saturates)
+
+
+def _claim(config: Config, place: cluster.Cluster, gpus: list[object]) -> None:
+    import tensorflow as tf
+
+    options = config.device
+    if isinstance(options.select_ipu, int):
+        index = options.select_ipu + place.local_rank
+        if index >= len(gpus):
+            raise UsageError(
+                f"There is no GPU {index}: this host has {len(gpus)}. See --select-ipu."
+            )
+        tf.config.set_visible_devices(gpus[index], "GPU")
+    for gpu in gpus if options.on_demand else ():
+        tf.config.experimental.set_memory_growth(gpu, True)
+    # TensorFlow reads these when it first runs a convolution or a matrix product.
+    if config.precision.enable_half_partials:
+        os.environ.update({f"TF_FP16_{op}_USE_FP32_COMPUTE": "0" for op in ("CONV", "MATMUL")})
+    if shares := options.available_memory_proportion:
+        stage, total = place.rank % config.pipeline.shards, _gpu_mebibytes()
+        mine = shares * 2 if len(shares) == 1 else shares[2 * stage : 2 * stage + 2]
+        for name, share in zip(_WORKSPACES, mine, strict=True):
+            os.environ[name] = str(int(share * total))
+
+
+def _gpu_mebibytes() -> int:
+    """The memory of the smallest GPU. TensorFlow does not tell before it has taken it."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return min(map(int, subprocess.check_output(query, text=True, timeout=60).split()))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise UsageError(
+            f"nvidia-smi did not give the GPU's memory ({error}). Give "
+            "--available-memory-proportion with no value, to turn it off."
+        ) from None
+
+
+def _load_quietly() -> None:
+    """Holds back TensorFlow's notes on its own start, unless that fails or the user asks."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            import tensorflow as tf
+
+            tf.config.list_physical_devices()
+        except BaseException:
+            held.seek(0)
+            os.write(stderr, held.read())
+            raise
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)

@@ -1,0 +1,123 @@
+"""One worker's share of a run: its strategy, its compiled model and its data."""
+
+import functools
+import secrets
+import time
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import graph, models
+from tfdist.data import ImageSet
+from tfdist.flags import Config
+from tfdist.trainer import feed, network, objective, optimisers
+from tfdist.trainer.layout import Layout
+from tfdist.trainer.plan import Plan
+from tfdist.trainer.schedules import LearningRate
+
+
+class Job:
+    """All workers make one together.
+
+    Attributes:
+        seed: What orders and augments the examples, and rounds the weights.
+        model: The network behind its preprocessing, compiled.
+    """
+
+    def __init__(self, config: Config, images: ImageSet, plan: Plan, seed: int | None) -> None:
+        self.config, self.images, self.plan = config, images, plan
+        self.layout, description = Layout(config), images.description
+        if self.layout.problem:
+            self.layout.check(network.build(config, description))
+        self.strategy = self.layout.strategy()
+        self.seed = self.from_chief("the seed", secrets.randbits(31) if seed is None else seed)
+        if config.training.seed is not None:
+            keras.utils.set_random_seed(config.training.seed)
+            tf.config.experimental.enable_op_determinism()
+        self.rate = LearningRate(config.schedule, plan)
+        sample = feed.sample_of(images)[0] if config.data.synthetic_data else None
+        with self.strategy.scope():
+            self.network = network.build(config, description)
+            self.layout.check(self.network)
+            self.feed = feed.Feed(config, description, self.network)
+            self.objective = objective.Objective(
+                config, description.classes, models.gives_probabilities(self.network)
+            )
+            self.model = self.feed.trained_model(sample)
+            self.model.compile(
+                optimisers.build(
+                    config, plan, self.rate, description.kind == "imagenet", self.seed
+                ),
+                keras.losses.get(self.objective.loss),
+                metrics=self.objective.metrics(),
+                jit_compile=False,
+            )
+
+    def from_chief(self, topic: str, value: Any) -> Any:
+        return self.strategy.transport.share(topic, value)[0]
+
+    def training(self, iteration: int = 0) -> Any:
+        """The batches from that update on."""
+
+        def mine(place: Any) -> tf.data.Dataset:
+            start = iteration * self.plan.total_batch_size
+            batches = self.feed.training(
+                self.images, place, self.seed, start, self.objective.shares
+            )
+            if self.layout.micro_batches > 1:
+                batches = batches.batch(self.layout.micro_batches, drop_remainder=True).map(_joined)
+            return self._ahead(batches)
+
+        return self.strategy.distribute_datasets_from_function(mine)
+
+    @functools.cached_property
+    def validation(self) -> Any:
+        def mine(place: Any) -> tf.data.Dataset:
+            batches = self._ahead(self.feed.validation(self.images, place))
+            if self.config.training.latency:
+                return batches.map(lambda inputs, labels: (inputs, objective.with_stamp(labels)))
+            return batches
+
+        return self.strategy.distribute_datasets_from_function(mine)
+
+    def score(self) -> tuple[dict[str, float], float]:
+        """The model's logs on the held-out examples, and the seconds that they took."""
+        self.model.steps_per_execution = self.config.training.batches_per_step
+        start = time.perf_counter()
+        logs = self.model.evaluate(self.validation, verbose=0, return_dict=True)
+        return logs, time.perf_counter() - start
+
+    @graph.plain_errors()
+    def time_inference(self) -> float:
+        """The seconds until every worker has run the forward pass over its held-out examples."""
+        batches = self.validation.source
+        self._forward(batches.take(1))
+        self.from_chief("the start of the timing", None)
+        start = time.perf_counter()
+        self._forward(batches)
+        self.from_chief("the end of the timing", None)
+        return time.perf_counter() - start
+
+    @tf.function(autograph=False)
+    def _forward(self, batches: tf.data.Dataset) -> tf.Tensor:
+        total, source = tf.constant(0.0), iter(batches)
+
+        def turn(batch: Any, total: tf.Tensor) -> Any:
+            outputs = self.model(batch.get_value()[0], training=False)
+            return source.get_next_as_optional(), total + tf.reduce_sum(
+                tf.cast(outputs, tf.float32)
+            )
+
+        return graph.loop(lambda b, _: b.has_value(), turn, source.get_next_as_optional(), total)[1]
+
+    def _ahead(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        depth = self.config.data.prefetch_depth
+        return batches.prefetch(depth) if depth else batches
+
+
+def _joined(*batch: Any) -> Any:
+    """A stack of micro-batches as one batch."""
+    return tf.nest.map_structure(
+        lambda x: tf.reshape(x, [x.shape[0] * x.shape[1], *x.shape[2:]]), batch
+    )

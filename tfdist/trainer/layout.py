@@ -1,0 +1,90 @@
+"""How the options spread the model over the workers."""
+
+from typing import Any
+
+import keras
+
+import tfdist
+from tfdist import models
+from tfdist.errors import UsageError
+from tfdist.flags import Config
+from tfdist.flags.model import FAMILIES
+
+_SCHEDULES = {
+    "Grouped": "gpipe",
+    "Interleaved": "1f1b",
+    "Sequential": "sequential",
+    "virtual_stages": "interleaved",
+}
+
+
+class Layout:
+    """The pieces of the model, and the order of their work.
+
+    Attributes:
+        is_cut: Whether the model runs in pieces at all.
+        splits: The layers that start a piece, or None to balance the pieces by cost.
+        problem: What is wrong with the number of splits, if anything.
+    """
+
+    def __init__(self, config: Config) -> None:
+        options = self._options = config.pipeline
+        self._workers = config.workers
+        self.is_cut = options.pipeline or options.enable_recomputation
+        self.stages = options.shards
+        self.micro_batches = config.training.gradient_accumulation_count if options.pipeline else 1
+        name = options.pipeline_schedule if options.pipeline else "Sequential"
+        self.schedule = _SCHEDULES.get(name, name)
+        given = options.pipeline_splits
+        is_automatic = [split.lower() for split in given] in ([], ["auto"])
+        self.splits = None if is_automatic else [split.replace("/", "_") for split in given]
+        if self.splits:
+            self.pieces = len(self.splits) + 1
+        elif self.stages == 1:
+            self.pieces = 4 if config.model.model in FAMILIES else 2
+        else:
+            self.pieces = self.stages * (2 if self.schedule == "interleaved" else 1)
+        self.problem = self._problem()
+
+    def strategy(self) -> Any:
+        link: dict[str, Any] = {
+            "transport": self._workers.transport,
+            "bucket_bytes": self._workers.max_cross_replica_buffer_size,
+            "timeout": self._workers.timeout,
+        }
+        if not self.is_cut:
+            return tfdist.DataParallelStrategy(**link)
+        return tfdist.PipelineStrategy(
+            self.stages,
+            self.micro_batches,
+            self.schedule,
+            self.splits,
+            self.pieces // self.stages,
+            recompute=self._options.enable_recomputation,
+            **link,
+        )
+
+    def check(self, network: keras.Model) -> None:
+        """Refuses splits that do not fit, and lists those that would."""
+        units = models.units(network)
+        names = [unit.replace("/", "_") for unit in units]
+        problem, splits = self.problem, self.splits or []
+        if unknown := [i for i, split in enumerate(splits) if split not in names[1:]]:
+            problem = f"No piece can start at {self._options.pipeline_splits[unknown[0]]}."
+        elif splits != sorted(set(splits), key=names.index):
+            problem = "--pipeline-splits must be in network order, each once."
+        if problem:
+            raise UsageError(f"{problem} The splits are auto, or of: {' '.join(units[1:])}")
+
+    def _problem(self) -> str | None:
+        stages, splits = self.stages, self.pieces - 1
+        if self._options.pipeline and not self._options.pipeline_splits:
+            return "--pipeline needs --pipeline-splits."
+        if self.schedule == "interleaved" and self.pieces % stages:
+            return (
+                f"With virtual_stages, {stages} shards take {2 * stages - 1}, {3 * stages - 1} or "
+                f"more --pipeline-splits, not {splits}."
+            )
+        if self.schedule != "interleaved" and stages not in (1, self.pieces):
+            return f"--shards {stages} takes {stages - 1} --pipeline-splits, not {splits}."
+        return None

@@ -1,0 +1,81 @@
+"""The network that the options ask for."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+
+from tfdist import models
+from tfdist.data import Description
+from tfdist.errors import UsageError
+from tfdist.flags import Config
+from tfdist.flags.model import BUILT_IN
+from tfdist.trainer.optimisers.base import matches
+
+_POLICIES = {
+    "32.32": "float32",
+    "16.32": "mixed_float16",
+    "bf16.32": "mixed_bfloat16",
+    "16.16": "float16",
+}
+
+
+def build(config: Config, images: Description) -> keras.Model:
+    """It takes normalised images. Variables that `--variable-filter` leaves out are frozen."""
+    keras.config.set_dtype_policy(_POLICIES[str(config.precision.precision)])
+    height, width, channels = images.shape
+    shape = height, width, channels + config.preprocessing.fused_preprocessing
+    name = config.model.model
+    if name in BUILT_IN:
+        network = getattr(models, name)(shape, images.classes, **_arguments(config, images))
+    else:
+        network = models.load_user_model(name, shape, images.classes)
+    if words := config.optimiser.variable_filter:
+        _train_only(network, words)
+    return network
+
+
+def count(weights: list[Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
+def _arguments(config: Config, images: Description) -> dict[str, Any]:
+    options = config.model
+    variant = "imagenet" if images.kind == "imagenet" else "cifar"
+    norm = models.Norm(
+        "group" if options.group_norm else "batch",
+        groups=options.groups,
+        decay=options.BN_decay,
+        span=options.BN_span,
+        stable=options.stable_norm,
+    )
+    match options.model:
+        case "resnet" | "resnext":
+            common = {"size": int(str(options.model_size)), "variant": variant, "norm": norm}
+            own = ("group_dim", "convolution_groups", "widenet") * (options.model == "resnext")
+            return common | {name: getattr(options, name) for name in own}
+        case "efficientnet":
+            given = dataclasses.asdict(config.efficientnet)
+            given |= {name: not given.pop(f"no_{name}") for name in ("se", "proxy_recompute")}
+            return given | {
+                "size": options.model_size,
+                "norm": norm,
+                "group_dim": options.group_dim,
+            }
+        case "squeezenet":
+            return {"variant": variant, "use_bypass": options.use_bypass}
+    return {"norm": norm} if options.model == "bn_mlp" else {}
+
+
+def _train_only(network: keras.Model, words: tuple[str, ...]) -> None:
+    variables = network.trainable_variables
+    for word in words:
+        if not any(matches(variable, [word]) for variable in variables):
+            raise UsageError(
+                f"No trainable variable has {word!r} of --variable-filter in its name. The names "
+                f"run from {variables[0].path} to {variables[-1].path}; --dry-run lists them in "
+                "log.txt."
+            )
+    for variable in variables:
+        variable.trainable = matches(variable, words)

@@ -1,0 +1,129 @@
+"""What all update rules share: weight decay, and reading and writing their numbers."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.overrides import override
+from tfdist.trainer.optimisers import halves
+
+
+def matches(variable: Any, words: Sequence[str]) -> bool:
+    """Whether the variable's name contains one of `words`, with `/` and `_` alike."""
+    path = variable.path.replace("/", "_")
+    return any(word.replace("/", "_") in path for word in words)
+
+
+class Decay(NamedTuple):
+    """`rate` times the weight, for all variables but those whose own name starts as in `spared`."""
+
+    rate: float = 0.0
+    spared: tuple[str, ...] = ()
+
+    def of(self, variable: Any) -> float:
+        return 0.0 if variable.name.startswith(self.spared) else self.rate
+
+
+class Storage(NamedTuple):
+    """How numbers are kept. Only the last setting matters for float32 weights.
+
+    Attributes:
+        rounding_seed: Rounds to float16 at random, alike on all replicas. None takes the nearest.
+        keeps_float32: The state is float32, and includes what rounding took from each weight.
+        saturates: Clamps what is written in float16.
+        on_host_from_bytes: State of at least this size is kept in host memory.
+    """
+
+    rounding_seed: int | None = None
+    keeps_float32: bool = False
+    saturates: bool = False
+    on_host_from_bytes: int | None = None
+
+
+class Rule(keras.Optimizer):
+    """An update rule. A subclass gives its `step`, and may offer a kernel that does the same."""
+
+    #: The state for each variable: its name, and its initializer.
+    SLOTS: ClassVar[dict[str, str]] = {}
+    NEEDS_FLOAT32 = False
+
+    takes_wide_gradients = True
+
+    def __init__(self, learning_rate: Any, decay: Decay, storage: Storage, **settings: Any) -> None:
+        super().__init__(learning_rate)
+        for name, value in {**settings, "decay": decay, "storage": storage}.items():
+            object.__setattr__(self, name, value)  # Keras would rebuild the tuples
+
+    def step(
+        self, variable: Any, gradient: tf.Tensor, rate: tf.Tensor, weight: tf.Tensor, *slots: Any
+    ) -> Sequence[tf.Tensor]:
+        """The new weight and slots, all in float32. `variable` is there for its name."""
+        raise NotImplementedError
+
+    def kernel(self, variable: Any, gradient: tf.Tensor, rate: tf.Tensor, *slots: Any) -> bool:
+        """Does `step` in place and in one pass, or returns False."""
+        return False
+
+    def decayed(self, variable: Any, gradient: tf.Tensor, weight: Any) -> tf.Tensor:
+        rate = self.decay.of(variable)
+        return gradient + rate * weight if rate else gradient
+
+    def build(self, variables: list[Any]) -> None:
+        super().build(variables)
+        self._slots = [
+            [self._add_slot(variable, *slot) for slot in self._slots_of(variable).items()]
+            for variable in variables
+        ]
+
+    def update_step(self, gradient: tf.Tensor, stored: Any, rate: Any) -> None:
+        index = internals.variable_index(self, stored)
+        variable, slots = internals.known_variables(self)[index], self._slots[index]
+        is_plain = variable.dtype == "float32" and all(
+            s.value.device == stored.device for s in slots
+        )
+        if is_plain and self.kernel(variable, gradient, rate, *slots):
+            return
+        weight, *state = (tf.cast(v, tf.float32) for v in (variable, *slots))
+        has_remainder = len(slots) > len(self.SLOTS)
+        if has_remainder:
+            weight += state.pop()
+        weight, *state = self.step(variable, gradient, rate, weight, *state)
+        if self.storage.saturates and variable.dtype == "float16":
+            weight = halves.saturated(weight)
+        if has_remainder:
+            nearest = tf.cast(tf.cast(weight, variable.dtype), tf.float32)
+            weight, state = nearest, [*state, weight - nearest]
+        for number, (target, value) in enumerate(
+            zip((variable, *slots), (weight, *state), strict=True)
+        ):
+            target.assign(self._rounded(value, target.dtype, f"{variable.path} {number}"))
+
+    def _slots_of(self, variable: Any) -> dict[str, str]:
+        has_remainder = self.storage.keeps_float32 and variable.dtype != "float32"
+        return self.SLOTS | ({"remainder": "zeros"} if has_remainder else {})
+
+    def _add_slot(self, variable: Any, name: str, initializer: str) -> Any:
+        dtype = "float32" if self.storage.keeps_float32 or self.NEEDS_FLOAT32 else variable.dtype
+        limit, stock = self.storage.on_host_from_bytes, self.add_variable
+        on_host = limit is not None and math.prod(variable.shape) * tf.as_dtype(dtype).size >= limit
+        with (
+            tf.device("CPU:0") if on_host else contextlib.nullcontext(),
+            override(self, "add_variable", lambda **given: stock(**given | {"dtype": dtype})),
+        ):
+            return self.add_variable_from_reference(variable, name, initializer)
+
+    def _rounded(self, value: tf.Tensor, dtype: str, stream: str) -> tf.Tensor:
+        if dtype != "float16":
+            return tf.cast(value, dtype)
+        value = halves.saturated(value) if self.storage.saturates else value
+        if self.storage.rounding_seed is None:
+            return tf.cast(value, dtype)
+        key = zlib.crc32(stream.encode(), self.storage.rounding_seed)
+        seed = tf.stack([tf.constant(key, tf.int64), tf.cast(self.iterations, tf.int64)])
+        return halves.rounded_at_random(value, seed)

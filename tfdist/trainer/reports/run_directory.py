@@ -1,0 +1,133 @@
+"""The folder that holds one run's results, and never another's."""
+
+import csv
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tfdist
+from tfdist import files
+from tfdist.errors import UsageError
+from tfdist.flags import Config, saved
+from tfdist.trainer.reports import tables
+from tfdist.trainer.reports.reporter import Reporter
+from tfdist.trainer.reports.rows import TABLES, TrainingRow, ValidationRow
+
+_FILES = (saved.FIRST, "log.txt", *TABLES.values(), "model.keras", "history.png", "checkpoint")
+
+
+class RunDirectory(Reporter):
+    """Holds a folder against other jobs until it is closed, and writes each report through.
+
+    Args:
+        resumed_at: The iteration that a resumed run goes on from. Later rows are dropped, since
+            they will be written again.
+
+    Attributes:
+        earlier_training: The rows that a resumed run had written before.
+        earlier_validation: Likewise.
+    """
+
+    def __init__(
+        self, path: Path, arguments: dict[str, Any], resumed_at: int | None = None
+    ) -> None:
+        self.path = path
+        with files.writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            self._claim(is_new=resumed_at is None)
+            last = -1 if resumed_at is None else resumed_at
+            self.earlier_training = self._keep_rows(TrainingRow, last)
+            self.earlier_validation = self._keep_rows(ValidationRow, last)
+            versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
+            self.write_json(
+                saved.FIRST if resumed_at is None else saved.RESUMED, arguments | versions
+            )
+        except BaseException:
+            self.close(failed=True)
+            raise
+
+    @staticmethod
+    def check(config: Config) -> None:
+        """Refuses a place that cannot take a new run. It creates nothing."""
+        logs = config.logs
+        if logs.no_logs:
+            return
+        flag = "--logs-path" if logs.logs_path else "--log-dir"
+        path = Path(logs.logs_path or logs.log_dir).expanduser().absolute()
+        nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(f"{nearest} is not a folder that can be written. Change {flag}.")
+        if logs.logs_path:
+            _require_unused(path)
+
+    def log(self, text: str) -> None:
+        with files.writing(self.path / "log.txt"), _open(self.path / "log.txt", "a") as file:
+            file.write(text + "\n")
+
+    def training(self, row: TrainingRow) -> None:
+        self._report(row)
+
+    def validation(self, row: ValidationRow) -> None:
+        self._report(row)
+
+    def close(self, failed: bool) -> None:
+        os.close(self._lock)
+
+    def write_json(self, name: str, value: Any) -> None:
+        with files.writing(self.path / name), files.replacing(self.path / name) as draft:
+            draft.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+    def _claim(self, is_new: bool) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another job is writing {self.path}. Stop it, or wait.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        if is_new:
+            _require_unused(self.path)
+
+    def _keep_rows(self, kind: Any, last: int) -> list[Any]:
+        rows = [row for row in tables.read(self.path, kind) if row.iteration <= last]
+        path = self.path / TABLES[kind]
+        with files.writing(path), files.replacing(path) as draft, _open(draft, "w") as file:
+            _write_rows(file, [[field.name for field in dataclasses.fields(kind)]])
+            _write_rows(file, (vars(row).values() for row in rows))
+        return rows
+
+    def _report(self, row: TrainingRow | ValidationRow) -> None:
+        path = self.path / TABLES[type(row)]
+        with files.writing(path), _open(path, "a") as file:
+            _write_rows(file, [vars(row).values()])
+        self.log(str(row))
+
+
+def _require_unused(path: Path) -> None:
+    """A run that only tried its options may be written over."""
+    taken = [name for name in _FILES if os.path.lexists(path / name)]
+    record = saved.record(path) if saved.FIRST in taken else {}
+    if taken and not (record.get("dry_run") or record.get("compile_only")):
+        raise UsageError(
+            f"{path} holds the results of another run ({', '.join(taken)}). Give --logs-path a new "
+            "folder, or resume that run with --restore-path."
+        )
+
+
+def _write_rows(file: Any, rows: Iterable[Iterable[Any]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # a file's name, which a spreadsheet would take for a formula
+    return f"{value:.8g}" if isinstance(value, float) else value
+
+
+def _open(path: Path, mode: str) -> Any:
+    return open(path, mode, encoding="utf-8", errors="backslashreplace", newline="")

@@ -1,0 +1,60 @@
+"""Runs that train nothing: `--dry-run` and `--dataset-benchmark`."""
+
+import math
+import time
+
+import tensorflow as tf
+
+from tfdist import graph
+from tfdist.data import Description
+from tfdist.flags import Config
+from tfdist.trainer import network, reporting
+from tfdist.trainer.job import Job
+from tfdist.trainer.layout import Layout
+from tfdist.trainer.plan import Plan
+from tfdist.trainer.reports import Reporters, summary
+from tfdist.trainer.reports.console import Console
+from tfdist.trainer.reports.run_directory import RunDirectory
+
+_BATCHES = 512
+
+
+def dry_run(config: Config, images: Description, plan: Plan, command_line: str) -> None:
+    """It leaves a run that it would resume as it is."""
+    model = network.build(config, images)
+    Layout(config).check(model)
+    with Reporters() as reporters:
+        reporters.add(Console(plan))
+        run = None if config.logs.no_logs else reporting.place(config)
+        if run and not config.sources.restore_path:
+            directory = RunDirectory(
+                run, summary.arguments(config, plan, model, config.training.seed)
+            )
+            reporters.add(directory)
+            directory.log(f"{command_line}\n{summary.variables(model)}")
+        reporters.log(summary.settings(config, images, plan, model, run))
+
+
+@graph.plain_errors()
+def benchmark_input(job: Job) -> None:
+    """Prints the speed of the training input, added up over the replicas."""
+    batches = iter(job.training().source)
+    count = -(-_BATCHES // job.layout.micro_batches)
+    rounds = math.ceil(job.config.training.epochs or 1)
+
+    @tf.function(autograph=False)
+    def pull(count: tf.Tensor) -> None:
+        graph.loop(lambda n: n < count, lambda n: (batches.get_next(), (n + 1,))[1], 0)
+
+    pull(tf.constant(1))
+    start = time.perf_counter()
+    for _ in range(rounds):
+        pull(tf.constant(count))
+    images = rounds * count * job.layout.micro_batches * job.config.training.batch_size
+    speeds = job.strategy.transport.share("the timing", images / (time.perf_counter() - start))
+    if job.strategy.is_chief:
+        total = sum(speeds) / len(speeds) * job.config.workers.replicas
+        Console(job.plan).log(
+            f"The input gives {total:,.0f} images a second: the mean over {rounds} x {_BATCHES} "
+            "micro-batches on each replica, added up."
+        )
