@@ -1,4 +1,4 @@
-"""Writes data sets in their real formats."""
+"""Writes data sets in their real formats, and reads them back."""
 
 import gzip
 import io
@@ -8,7 +8,15 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from tfdist import data
+from tfdist import data, graph
+from tfdist.data import streams
+
+
+def contents(records):
+    """All images and all labels, as validation gets them."""
+    with graph.plain_errors():
+        images, labels = zip(*streams.validation(records, 64, 0, 1), strict=True)
+    return np.concatenate(images), np.concatenate(labels)
 
 
 def idx(array):

@@ -17,7 +17,7 @@ def at_random(pixels: tf.Tensor, boxes: tf.Tensor, key: tf.Tensor, side: int) ->
         max_attempts=100,
         use_image_if_no_bounding_boxes=True,
     )
-    part = tf.ensure_shape(tf.slice(pixels, corner, size), pixels.shape)
+    part = tf.ensure_shape(tf.slice(pixels, corner, size), [None, None, pixels.shape[-1]])
     (flip,) = draws.uniform(key, draws.Purpose.CROP, 1)
     resized = tf.image.resize(part, [side, side])
     return tf.cond(flip < 0.5, lambda: tf.reverse(resized, [1]), lambda: resized)

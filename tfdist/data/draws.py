@@ -6,6 +6,7 @@ SplitMix64's, in integer arithmetic that is the same on any device.
 
 import enum
 
+import numpy as np
 import tensorflow as tf
 
 _STRIDES = (0xD1342543DE82EF95, 0xDA942042E4DD58B5, 0x9E3779B97F4A7C15)  # key, key, column
@@ -36,4 +37,5 @@ def uniform(keys: tf.Tensor, purpose: Purpose, count: int) -> list[tf.Tensor]:
 
 
 def _word(value: int | list[int]) -> tf.Tensor:
-    return tf.constant(value, tf.uint64)
+    # While tracing, TensorFlow would take a list of such numbers through float64.
+    return tf.constant(np.array(value, np.uint64))

@@ -47,8 +47,9 @@ class Mixer:
             images = _blend(images, 1, self._own_shares(keys)[:, None, None, None])
         if self.cutmix_lambda < 1:
             rows, columns = self._box(keys, images.shape[1], images.shape[2])
-            inside = rows[:, None, None] & columns[:, None]
-            images = tf.where(inside, _roll(images, _cutmix_distance(keys)), images)
+            # With a mask as large as an image, this is several times as fast as `tf.where`.
+            inside = tf.broadcast_to(rows[:, None, None] * columns[:, None], images.shape[1:])
+            images = _blend(images, _cutmix_distance(keys), 1 - inside)
         return images
 
     def targets(self, targets: tf.Tensor, keys: tf.Tensor, height: int, width: int) -> tf.Tensor:
@@ -56,10 +57,7 @@ class Mixer:
         if self.mixup_alpha > 0:
             targets = _blend(targets, 1, self._own_shares(keys)[:, None])
         if self.cutmix_lambda < 1:
-            rows, columns = (
-                tf.reduce_mean(tf.cast(inside, tf.float32))
-                for inside in self._box(keys, height, width)
-            )
+            rows, columns = map(tf.reduce_mean, self._box(keys, height, width))
             targets = _blend(targets, _cutmix_distance(keys), 1 - rows * columns)
         return targets
 
@@ -75,7 +73,7 @@ class Mixer:
         return (1 + tf.math.rsqrt(1 + 1 / squared)) / 2
 
     def _box(self, keys: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """Which rows and which columns of pixels are replaced. The first key decides."""
+        """1 for the rows and the columns of pixels that are replaced. The first key decides."""
         skip, size, down, across = draws.uniform(keys[0], draws.Purpose.CUTMIX, 4)
         if self.cutmix_version == 2:
             cut = tf.constant(1 - self.cutmix_lambda, tf.float32)
@@ -88,7 +86,7 @@ class Mixer:
             centre = tf.clip_by_value(centre, half, 1 - half)
             first, end = tf.round((centre - half) * length), tf.round((centre + half) * length)
             pixels = tf.range(length, dtype=tf.float32)
-            return (first <= pixels) & (pixels < end)
+            return tf.cast((first <= pixels) & (pixels < end), tf.float32)
 
         return span(down, height), span(across, width)
 

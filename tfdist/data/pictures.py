@@ -32,7 +32,8 @@ def header(file: IO[bytes]) -> Header:
     """What can be told of a picture without decoding it."""
     with _opened(file) as image:
         # Asked for EXIF data that it has not met yet, a PNG decodes itself to look behind.
-        has_exif = image.format != "PNG" or "exif" in image.info
+        # A TIFF gives its upright size already.
+        has_exif = "exif" in image.info and image.format != "TIFF"
         on_its_side = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         size = image.size if on_its_side else (image.height, image.width)
         return Header(size, image.mode != "P" and Image.getmodebase(image.mode) == "L")
