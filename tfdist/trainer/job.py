@@ -49,7 +49,7 @@ class Job:
                 optimisers.build(
                     config, plan, self.rate, description.kind == "imagenet", self.seed
                 ),
-                keras.losses.get(self.objective.loss),
+                self.objective,
                 metrics=self.objective.metrics(),
                 jit_compile=False,
             )

@@ -25,7 +25,7 @@ def build(config: Config, images: Description) -> keras.Model:
     """It takes normalised images. Variables that `--variable-filter` leaves out are frozen."""
     keras.config.set_dtype_policy(_POLICIES[str(config.precision.precision)])
     height, width, channels = images.shape
-    shape = height, width, channels + config.preprocessing.fused_preprocessing
+    shape = height, width, 4 if config.preprocessing.fused_preprocessing else channels
     name = config.model.model
     if name in BUILT_IN:
         network = getattr(models, name)(shape, images.classes, **_arguments(config, images))

@@ -16,10 +16,11 @@ from tfdist.flags import Config
 _CLOCK_SECONDS = 1024  # stamps wrap around, so that float32 resolves a tenth of a millisecond
 
 
-class Objective:
+class Objective(keras.Loss):
     """The loss and the metrics of a network that gives logits, or else `probabilities`."""
 
     def __init__(self, config: Config, classes: int, probabilities: bool) -> None:
+        super().__init__(name="loss", dtype="float32")
         self._options, self._classes = config.optimiser, classes
         self._probabilities = probabilities
         self._is_timed = config.training.latency
@@ -29,7 +30,7 @@ class Objective:
         spread = self._options.label_smoothing
         return tf.one_hot(labels, self._classes, 1 - spread, spread / max(1, self._classes - 1))
 
-    def loss(self, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def call(self, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         is_mixed = targets.shape.rank == 2 and targets.shape[1] > 2
         shares = targets[:, 2:] if is_mixed else self.shares(_labels(targets))
         if self._options.loss == "mse":

@@ -1,0 +1,1 @@
+"""`python -m tfdist.train` and its sister commands, from their flags to their files."""

@@ -1,0 +1,185 @@
+"""Checkpoints, resuming, averages, and the commands that work on a finished run."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from tests.trainer.offline_wandb import OFFLINE, sent
+from tests.trainer.support import TestCase, arguments, rows, shows, weights
+from tfdist.checkpoint import file
+from tfdist.trainer.job import Job
+from tfdist.trainer.reports.run_directory import RunDirectory
+
+#: Dropout, batch norm, augmentation by mixing, and no seed: three epochs of 7 updates.
+LINE = (
+    "--model bn_mlp --optimiser RMSprop --batch-size 100 --gradient-accumulation-count 2 "
+    "--epochs 3 --warmup-epochs 1 --mixup-alpha 0.2 --weight-avg-N 1 --weight-avg-exp 0.25"
+    " --latency"
+)
+
+
+class FinishedRunTest(TestCase):
+    original = None
+
+    def setUp(self):
+        super().setUp()
+        if not FinishedRunTest.original:
+            FinishedRunTest.original = tempfile.TemporaryDirectory()
+            self.command("train", f"{LINE} --logs-path {self.original.name}")
+        self.run_ = Path(shutil.copytree(self.original.name, self.folder / "run"))
+
+    @classmethod
+    def tearDownClass(cls):
+        cls.original.cleanup()
+        super().tearDownClass()
+
+    @shows("weight_avg_N", "weight_avg_exp", "latency")
+    def test_checkpoints_and_their_averages(self):
+        run = self.run_
+        self.assertEqual(
+            (run / "checkpoint").read_text().split(), [f"ckpt-{n}.npz" for n in (0, 7, 14, 21)]
+        )
+        a, b, c = (weights(run, f"ckpt-{n}") for n in (7, 14, 21))
+        self.assertAllEqual(weights(run), c)
+        self.assertAllClose(weights(run, "ckpt/weight_avg_N_1"), (b + c) / 2)
+        self.assertAllClose(
+            weights(run, "ckpt/weight_avg_exp_0.25"), (a / 4 + b * 3 / 4) / 4 + c * 3 / 4
+        )
+        scores = rows(run / "validation.csv")
+        self.assertEqual(
+            [row["name"] for row in scores],
+            ["ckpt-7", "ckpt-14", "ckpt-21", "weight_avg_N_1", "weight_avg_exp_0.25"],
+        )
+        self.assertLen({row["val_loss"] for row in scores}, 5)
+        for row in scores:
+            self.assertBetween(float(row["latency"]), 1e-3, 1000 * float(row["val_time"]) + 1)
+
+    @shows("restore_path")
+    def test_a_resume_ends_with_the_same_bits_and_rows(self):
+        run, original = self.run_, Path(self.original.name)
+        (run / "ckpt-21.npz").unlink()
+        (run / "ckpt-14.npz").write_bytes((run / "ckpt-14.npz").read_bytes()[:-100])
+        with open(run / "training.csv", "a") as table:
+            table.write("9,22,3.")
+        output = self.command("train", f"--restore-path {run}")
+        self.assertRegex(output, "(?s)ckpt-14.npz is damaged.*Resuming from .*ckpt-7.npz")
+        for name in ("ckpt-0", "ckpt-21", "ckpt/weight_avg_N_1"):
+            self.assertAllEqual(weights(run, name), weights(original, name))
+        for table, columns in (
+            ("training.csv", "step iteration lr loss_batch"),
+            ("validation.csv", "name val_loss"),
+        ):
+            ours, theirs = (
+                [[r[c] for c in columns.split()] for r in rows(f / table)] for f in (run, original)
+            )
+            self.assertEqual(ours, theirs)
+        self.assertEqual(arguments(run), arguments(original))
+        self.assertTrue((run / "arguments_restore.json").exists())
+
+    def test_resumes_that_are_refused(self):
+        line = f"--restore-path {self.run_}"
+        self.assertIn("global batch of 200", self.command("train", f"{line} --batch-size 50", 2))
+        self.assertIn("21 updates already", self.command("train", f"{line} --epochs 2", 2))
+        self.assertIn("of another model", self.command("train", f"{line} --model mlp", 2))
+        holder = RunDirectory(self.run_, arguments(self.run_), resumed_at=21)
+        self.assertIn("Another job is writing", self.command("train", line, 2))
+        holder.close(failed=False)
+        (self.run_ / "arguments_restore.json").write_text(json.dumps({"format_version": 2}))
+        self.assertIn("Upgrade tfdist", self.command("train", line, 2))
+
+    @shows("init_path", "variable_filter")
+    def test_a_new_run_from_given_weights_trains_only_what_the_filter_names(self):
+        line = f"--init-path {self.run_}/ckpt-7 --variable-filter fc1 norm2/beta --iterations 2"
+        run = self.train(f"{line} --warmup-epochs 0 --no-validation", "tuned")
+        self.assertAllEqual(weights(run, "ckpt-0"), weights(self.run_, "ckpt-7"))
+        before, after = (file.read(run / f"ckpt-{n}.npz") for n in (0, 2))
+        pairs = zip(before.names, before.weights, after.weights, strict=True)
+        moving = [f"norm{n}/moving_{what}" for n in (1, 2) for what in ("mean", "variance")]
+        self.assertCountEqual(
+            [name for name, old, new in pairs if np.any(old != new)],
+            ["norm2/beta", "fc1/kernel", "fc1/bias", *moving],
+        )
+
+    @shows("repeat", "inference")
+    def test_evaluate(self):
+        self.command(
+            "evaluate", f"--restore-path {self.run_} --logs-path {self.folder}/all --batch-size 64"
+        )
+        scores, earlier = (
+            rows(self.folder / "all/validation.csv"),
+            rows(self.run_ / "validation.csv"),
+        )
+        self.assertEqual(
+            [row["name"] for row in scores], ["ckpt-0", *(row["name"] for row in earlier)]
+        )
+        self.assertEqual([row["iteration"] for row in scores], ["0", "7", "14", "21", "-1", "-1"])
+        for column in ("epoch", "val_acc", "val_loss", "val_size"):
+            self.assertAllClose(
+                *([float(r[column]) for r in table] for table in (scores[1:], earlier)), atol=1e-4
+            )
+        line = f"--restore-path {self.run_}/ckpt-1 --repeat 2 --inference true"
+        line += f" --logs-path {self.folder}/one"
+        with mock.patch.object(
+            Job, "time_inference", autospec=True, side_effect=Job.time_inference
+        ) as timed:
+            self.command("evaluate", line)
+        again = rows(self.folder / "one/validation.csv")
+        self.assertEqual(
+            [(r["name"], r["val_acc"]) for r in again], [("ckpt-14", earlier[1]["val_acc"])] * 2
+        )
+        self.assertEqual(timed.call_count, 2)
+        self.assertIn(
+            "names no checkpoint", self.command("evaluate", f"--restore-path {self.run_}/x", 2)
+        )
+
+    @shows("filename", "mode", "decay", "discard_last", "N")
+    def test_average(self):
+        line = f"--restore-path {self.run_} --filename {self.folder}/"
+        start, a, b, c = (weights(self.run_, f"ckpt-{n}") for n in (0, 7, 14, 21))
+        self.command("average", f"{line}mean --mode mean")
+        self.assertAllClose(weights(self.folder, "mean"), (start + a + b + c) / 4)
+        self.command(
+            "average", f"{line}moving --mode exponential --decay 0.1 -N 2 --discard-last 1"
+        )
+        self.assertAllClose(weights(self.folder, "moving"), 0.1 * a + 0.9 * b)
+        self.assertIn("exists", self.command("average", f"{line}mean --mode mean", 2))
+        self.assertIn("--mode is required", self.command("average", f"{line}other", 2))
+
+    @shows("base_folder", "name", "project")
+    def test_upload(self):
+        with mock.patch.dict(os.environ, OFFLINE | {"HOME": str(self.folder)}):
+            self.command("upload", f"--base-folder {self.run_} --name mine --project ours")
+        run, entries = sent(self.run_)
+        self.assertEqual((run.display_name, run.project), ("mine", "ours"))
+        self.assertEqual([entry["iteration"] for entry in entries], [7, 14, 21])
+        scores = rows(self.run_ / "validation.csv")
+        self.assertEqual(
+            [e["validation/val_acc"] for e in entries], [float(r["val_acc"]) for r in scores[:3]]
+        )
+        self.assertContainsSubset(["training/loss_avg", "weight_avg_N_1/val_acc"], entries[-1])
+
+
+class FileTest(TestCase):
+    def test_every_changed_byte_is_noticed_or_harmless(self):
+        weight = np.arange(6).reshape(2, 3).astype(ml_dtypes.bfloat16)
+        path, state = self.folder / "a.npz", {"count": np.asarray(3)}
+        file.write(file.Checkpoint(7, ["w"], [weight], state), path)
+        whole, refused = path.read_bytes(), 0
+        for index in range(len(whole)):
+            path.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+            try:
+                got = file.read(path)
+            except file.DamagedCheckpoint:
+                refused += 1
+                continue
+            self.assertEqual((got.iteration, got.names, got.state), (7, ["w"], state))
+            self.assertEqual(
+                (got.weights[0].dtype, got.weights[0].tolist()), (weight.dtype, weight.tolist())
+            )
+        self.assertGreater(refused, len(whole) / 2)
