@@ -146,4 +146,4 @@ class WorkersTest(TestCase):
             self.assertAllEqual(weights(run / "rank-1", "ckpt-4"), weights(run))
             self.assertLen(rows(run / "rank-1/training.csv"), 4)
             sent = np.diff([0] + [int(row["bytes_sent"]) for row in rows(run / "training.csv")])
-            self.assertGreater(sent[3] - sent[2], 3 * one.size)
+            self.assertGreater(sent[2] - sent[1], 3 * one.size)
