@@ -8,14 +8,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import collectives, optimizers
+    from tfdist import collectives, optimizers, pipeline
     from tfdist.loop import fit
-    from tfdist.strategies import DataParallelStrategy
+    from tfdist.strategies import DataParallelStrategy, PipelineStrategy
 
 __version__ = "0.1.0"
-__all__ = ["DataParallelStrategy", "collectives", "fit", "optimizers"]
+__all__ = [
+    "DataParallelStrategy",
+    "PipelineStrategy",
+    "collectives",
+    "fit",
+    "optimizers",
+    "pipeline",
+]
 
-_HOMES = {"DataParallelStrategy": "tfdist.strategies", "fit": "tfdist.loop"}
+_HOMES = {
+    "DataParallelStrategy": "tfdist.strategies",
+    "PipelineStrategy": "tfdist.strategies",
+    "fit": "tfdist.loop",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -51,15 +51,28 @@ def part_of(data: Any, rank: int, size: int) -> Batch:
     total = tf.cast(rows, tf.float32)
     if size == 1:
         return Batch(data, total)
+    require_equal_rows(data)
+    start, stop = ((rows * worker + size - 1) // size for worker in (rank, rank + 1))
+    return Batch(take_rows(data, start, stop), total)
+
+
+def require_equal_rows(data: Any) -> None:
     error = UsageError(
         "The tensors of a batch differ in their first dimension, so it cannot be split by rows. "
-        "Give each worker its own batches with `strategy.distribute_datasets_from_function`."
+        "Give each worker its own batches with `strategy.distribute_datasets_from_function`, and "
+        "a pipeline one micro-batch."
     )
     others = [count_rows(leaf) for leaf in _with_rows(data)[1:] if leaf.shape.rank]
     if others:
-        graph.require(tf.reduce_all(tf.stack(others) == rows), error)
-    start, stop = ((rows * worker + size - 1) // size for worker in (rank, rank + 1))
-    return Batch(take_rows(data, start, stop), total)
+        graph.require(tf.reduce_all(tf.stack(others) == count_rows(data)), error)
+
+
+def with_rows(data: Any, rows: int) -> Any:
+    """A batch whose dense tensors are known to have `rows` rows."""
+    for leaf in _with_rows(data):
+        if isinstance(leaf, tf.Tensor):
+            leaf.set_shape([rows, *leaf.shape[1:]])
+    return data
 
 
 def take_rows(data: Any, start: Any, stop: Any) -> Any:

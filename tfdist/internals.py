@@ -1,13 +1,16 @@
 """Every private name of Keras and TensorFlow that tfdist uses. Each has a test of its own."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.losses import loss as loss_module
+from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.trainers.data_adapters import get_data_adapter
@@ -15,7 +18,7 @@ from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from keras.src.trainers.trainer import BaseTrainer
 from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
 from tensorflow.python.eager import context
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
 from tfdist.errors import UsageError
 from tfdist.overrides import override
@@ -29,6 +32,7 @@ if keras.config.backend() != "tensorflow":
 __all__ = ["BaseOptimizer", "BaseTrainer", "TFDatasetAdapter", "Trainer"]
 
 CompositeTensor = tf.__internal__.CompositeTensor
+FuncGraph = tf.__internal__.FuncGraph
 
 #: The name that Keras gives the state of each random generator.
 SEED_STATE = "seed_generator_state"
@@ -51,6 +55,12 @@ INITIAL_EPOCH = "_initial_epoch"
 #: The method with which `ModelCheckpoint` and `BackupAndRestore` write.
 SAVE_MODEL = "_save_model"
 
+#: The method that gives a functional model the callable for a node of its graph.
+OPERATION_OF_NODE = "_get_operation_for_node"
+
+#: The method with which a Keras variable gets its first value from an initializer.
+INITIALIZE = "_initialize_with_initializer"
+
 
 def set_strategy(owner: keras.Model | tf.Variable, strategy: tf.distribute.Strategy) -> None:
     vars(owner)["_distribute_strategy"] = strategy
@@ -71,6 +81,25 @@ def own_state(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's own random states, and those of its weights that were never trainable."""
     seeds = [generator.state for generator in layer._seed_generators]
     return [*layer._non_trainable_variables, *seeds]
+
+
+def graph_of(layer: Any) -> keras.Model | None:
+    """The functional model that does all of a layer's work, if there is one."""
+    if isinstance(layer, keras.Sequential) and type(layer).call is keras.Sequential.call:
+        return layer._functional
+    return layer if isinstance(layer, Functional) and type(layer).call is Functional.call else None
+
+
+def nodes_of(graph: keras.Model) -> list[Any]:
+    """The calls that a functional model makes, in order."""
+    depths = sorted(graph._nodes_by_depth, reverse=True)
+    nodes = [node for depth in depths for node in graph._nodes_by_depth[depth]]
+    return [node for node in nodes if node.operation and not node.is_input]
+
+
+def training_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight: Any) -> Any:
+    """`compute_loss`, whether or not the model's own takes `training`."""
+    return model._compute_loss(x, y, outputs, sample_weight, training=True)
 
 
 def compiled_loss(model: keras.Model) -> keras.losses.Loss | None:
@@ -160,6 +189,42 @@ def without_all_reduce(optimizer: keras.Optimizer) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_absent_averages(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Stops `use_ema` from reading weights that are on another stage."""
+    averages = getattr(optimizer, "_model_variables_moving_average", [])
+    present = [None if is_absent(average) else average for average in averages]
+    with override(optimizer, "_model_variables_moving_average", present):
+        yield
+
+
+def ops_since(graph: tf.Graph, count: int) -> list[tf.Operation]:
+    """The ops of a graph after the first `count`."""
+    return graph.get_operations()[count:] if graph.num_operations() > count else []
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Repeats an op of another graph, on other inputs, in the graph that is being traced."""
+    graph, attributes = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)
+    attributes.pop("_class", None)  # it names ops of the other graph
+    for value in attributes.values():
+        for name in filter(None, (function.name for function in (value.func, *value.list.func))):
+            graph._add_function_recursive(op.graph._get_function(name))
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        copy = graph._create_op_internal(
+            op.type,
+            list(inputs),
+            [x.dtype for x in op.outputs],
+            None,
+            op.name,
+            attributes,
+            op.op_def,
+        )
+    for old, new in zip(op.outputs, copy.outputs, strict=True):
+        new.set_shape(old.shape)
+    return copy
+
+
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as `tf.function` would convert it, but traced in line with its caller."""
     state = tf.__internal__.autograph.control_status_ctx()
@@ -171,9 +236,105 @@ def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
 
-def unseen_variable(value: Any, dtype: Any) -> tf.Variable:
+def unseen_variable(value: Any, dtype: Any, shape: Any = None) -> tf.Variable:
     """A variable that no strategy sees, nor a `tf.function`, which would trace itself again."""
-    return ResourceVariable(value, trainable=False, dtype=dtype)
+    return ResourceVariable(value, trainable=False, dtype=dtype, shape=shape)
+
+
+_tracing_only = contextvars.ContextVar("tracing_only", default=False)
+
+
+@contextlib.contextmanager
+def tracing_only() -> Iterator[None]:
+    """What is traced in here never runs, so it may use variables that have no value."""
+    token = _tracing_only.set(True)
+    try:
+        yield
+    finally:
+        _tracing_only.reset(token)
+
+
+class _Hollow(ResourceVariable):
+    def _distributed_container(self) -> tf.Variable:
+        """Without this, an optimizer asks for the handle only to tell variables apart."""
+        return self
+
+
+class Pending(_Hollow):
+    """A variable that takes no memory until it is first used, and is then an ordinary one."""
+
+    @classmethod
+    def create(cls, initial_value: Callable[[], Any], **options: Any) -> "Pending":
+        """Takes the arguments of `tf.Variable`."""
+        with tf.init_scope():
+            variable = UninitializedVariable(**options)
+        variable.__class__, variable._compute = cls, initial_value
+        return variable
+
+    @property
+    def handle(self) -> tf.Tensor:
+        if not (_tracing_only.get() or in_symbolic_scope()):
+            self.fill()
+        return self._handle
+
+    def fill(self) -> None:
+        self.__class__ = ResourceVariable
+        with tf.init_scope():
+            self.assign(vars(self).pop("_compute")())
+
+
+class Absent(_Hollow):
+    """A variable whose value is on another worker. Writing does nothing, and reading fails."""
+
+    _borrowed: tf.Tensor | None = None
+
+    @classmethod
+    def empty(cls, variable: tf.Variable, where: str) -> None:
+        """Turns a variable into one of these, and frees its memory."""
+        with tf.init_scope():
+            nothing = tf.zeros([0], variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=variable._handle, value=nothing)
+        variable.__class__, variable._where = cls, where
+        vars(variable).pop("_compute", None)
+
+    def reading(self, value: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+        """In here it can be read, and has `value`."""
+        return override(self, "_borrowed", value)
+
+    @property
+    def handle(self) -> tf.Tensor:
+        if _tracing_only.get() or in_symbolic_scope():
+            return self._handle
+        raise UsageError(
+            f"Variable {self.name!r} of shape {self.shape} is on {self._where}, not on this "
+            "worker. Call the model's `predict`, `get_weights` or `save`, on every worker."
+        )
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        return super()._read_variable_op(no_copy) if self._borrowed is None else self._borrowed
+
+    def assign(self, *args: Any, **kwargs: Any) -> Any:
+        return super().assign(*args, **kwargs) if _tracing_only.get() else self
+
+    def __repr__(self) -> str:
+        return f"<Variable {self.name!r} shape={self.shape} on {self._where}>"
+
+
+def defer(variable: keras.Variable, initializer: Callable[..., Any]) -> None:
+    """Initializes a Keras variable with a `Pending` one."""
+    shape, dtype = variable._shape, variable._dtype
+    variable._value = Pending.create(
+        lambda: initializer(shape, dtype=dtype),
+        shape=shape,
+        dtype=dtype,
+        name=variable.name,
+        trainable=variable.trainable,
+        distribute_strategy=tf.distribute.get_strategy(),
+    )
+
+
+def is_absent(variable: Any) -> bool:
+    return isinstance(variable._value if isinstance(variable, keras.Variable) else variable, Absent)
 
 
 def has_started() -> bool:
@@ -218,6 +379,11 @@ def take_value(key: str, timeout_ms: int) -> str:
     return text
 
 
+def is_ours(strategy: tf.distribute.Strategy) -> bool:
+    """Whether a strategy is one of tfdist's."""
+    return isinstance(strategy.extended, SingleReplicaExtended)
+
+
 class SingleReplicaExtended(tf.distribute.StrategyExtended):
     """The private half of `tf.distribute`'s protocol, for one replica with ordinary variables.
 
@@ -234,7 +400,7 @@ class SingleReplicaExtended(tf.distribute.StrategyExtended):
 
     @property
     def _num_replicas_in_sync(self) -> int:
-        return self._owner.size
+        return self._owner.replicas.size
 
     @property
     def worker_devices(self) -> tuple[str]:
@@ -270,7 +436,7 @@ class SingleReplicaExtended(tf.distribute.StrategyExtended):
         return 0
 
     def _get_replica_id_in_sync_group(self, replica_id: Any) -> int:
-        return self._owner.rank
+        return self._owner.replicas.rank
 
     def _local_results(self, value: Any) -> tuple[Any]:
         return (value,)
@@ -279,7 +445,7 @@ class SingleReplicaExtended(tf.distribute.StrategyExtended):
         return self._owner.create_variable(next_creator, **options)
 
     def _update(self, var: Any, fn: Callable[..., Any], args: Any, kwargs: Any, group: bool) -> Any:
-        result = fn(var, *args, **kwargs)
+        result = None if is_absent(var) else fn(var, *args, **kwargs)
         return result if group else tf.nest.map_structure(self._local_results, result)
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:

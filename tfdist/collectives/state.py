@@ -19,10 +19,20 @@ _STATE_REDUCTIONS = ("sum", "mean", "min", "max", "only_first_replica")
 @tf.autograph.experimental.do_not_convert
 def broadcast_variables(variables: Iterable[Any], root: int = 0, *, group: Group = None) -> None:
     """Gives variables the root's values. Keras's random generators still differ by rank."""
-    rank = transport.current().rank
-    for variable in variables:
+    job = transport.current()
+    among = job if group is None else job.group(group)
+    variables = list(variables)
+    held = [index for index, variable in enumerate(variables) if not internals.is_absent(variable)]
+    if tf.executing_eagerly() and any(
+        theirs != held for theirs in among.share("a broadcast", held)
+    ):
+        raise UsageError(
+            "The workers hold different variables, as the stages of a pipeline do. Give them the "
+            "same list, and `group=strategy.replica_ranks`."
+        )
+    for variable in (variables[index] for index in held):
         value = operations.broadcast(variable, root, group=group)
-        variable.assign(for_rank(variable.name, value, rank - (group[root] if group else root)))
+        variable.assign(for_rank(variable.name, value, among.rank - root))
 
 
 @tf.autograph.experimental.do_not_convert

@@ -10,7 +10,7 @@ from tfdist import graph, internals
 from tfdist.collectives import moves
 from tfdist.errors import UsageError, WorkerError, require_count
 from tfdist.optimizers import storage
-from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.gradients import Gradients, sum_dtype, touched_rows
 from tfdist.optimizers.update import Proceed
 from tfdist.optimizers.wrapper import Wrapper
 from tfdist.transport import Transport
@@ -53,6 +53,7 @@ class Accumulate(Wrapper):
         self._weight = self.add_state("weight", 0, "float32")
         self._sums: list[keras.Variable] = []
         self._is_sparse: dict[int, bool] = {}  # for each variable that has had a gradient
+        self._has_run = False
         self._make_cargo([0])
         self._among: Transport | None = None
 
@@ -63,12 +64,13 @@ class Accumulate(Wrapper):
     def build_state(self, variables: list[Any]) -> None:
         for index, variable in enumerate(variables if self.steps > 1 else ()):
             dtype = sum_dtype(variable.dtype).name
-            self._sums.append(self.add_state(f"sum_{index}", 0, dtype, tuple(variable.shape)))
+            self._sums.append(self.add_slot(f"sum_{index}", variable, dtype))
 
     def stage_accumulate(self, gradients: Gradients, proceed: Proceed) -> None:
         if self.steps == 1:
             return proceed(gradients)
         self._note_workers()
+        self._has_run = True
         for variable, term in zip(gradients.variables, gradients.terms(), strict=True):
             index = internals.variable_index(self, variable)
             sparse = isinstance(term, tf.IndexedSlices)
@@ -81,7 +83,7 @@ class Accumulate(Wrapper):
 
     def flush(self, outermost: Wrapper) -> None:
         """Applies a window that is not full. Call it in the replica context."""
-        if self._is_sparse:
+        if self._has_run:
             sequence = outermost.sequence()
             graph.when(self.micro_step > 0, lambda: sequence.resume("stage_exchange", self._take()))
 
@@ -91,7 +93,7 @@ class Accumulate(Wrapper):
         values = [tf.convert_to_tensor(self._sums[index]) for index in indices]
         if self._among and self._among.size > 1:
             pairs = zip(indices, values, strict=True)
-            values = [_touched_rows(v) if self._is_sparse[index] else v for index, v in pairs]
+            values = [touched_rows(v) if self._is_sparse[index] else v for index, v in pairs]
         weight, cargo = tf.convert_to_tensor(self._weight), tf.convert_to_tensor(self._cargo)
         for variable in (self.micro_step, self._weight, *(self._sums[i] for i in indices)):
             variable.assign(tf.zeros(variable.shape, variable.dtype))
@@ -110,7 +112,7 @@ class Accumulate(Wrapper):
         object.__setattr__(self, "_cargo", graph.scratch(lambda: tf.zeros(shape)))
 
     def _note_workers(self) -> None:
-        self._among = getattr(tf.distribute.get_strategy(), "transport", self._among)
+        self._among = getattr(tf.distribute.get_strategy(), "replicas", self._among)
 
     def export_state(self) -> dict[str, np.ndarray]:
         """With a half-filled window this is collective, and gives the sum over the workers."""
@@ -140,10 +142,3 @@ class Accumulate(Wrapper):
         storage.assign([self.micro_step, *self.local_variables], state, "Accumulate")
         cargo = cargo if cargo.size else np.zeros(self._cargo.shape, "float32")
         self._cargo_of(cargo.shape).assign(cargo)
-
-
-def _touched_rows(total: tf.Tensor) -> tf.IndexedSlices:
-    """The rows that are not all zero, so that the traffic follows the rows that were looked up."""
-    touched = tf.reduce_any(tf.reshape(total, [total.shape[0], -1]) != 0, axis=1)
-    indices = tf.where(touched)[:, 0]
-    return tf.IndexedSlices(tf.gather(total, indices), indices, tf.shape(total, tf.int64))

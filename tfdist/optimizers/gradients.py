@@ -1,12 +1,31 @@
 """The value that passes through the stages of an update."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfdist.collectives import moves
 from tfdist.transport import Transport
+
+
+class Spread(NamedTuple):
+    """Says that other workers hold the rest of an update's variables.
+
+    Attributes:
+        among: Those workers, and this one.
+        counted: For each variable here, whether this is the worker that counts it in a total.
+    """
+
+    among: Transport
+    counted: Sequence[bool]
+
+    def total(self, numbers: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The sum over all variables of one number for each."""
+        mine = [tf.cast(n, tf.float32) for n, c in zip(numbers, self.counted, strict=True) if c]
+        with self.among.uncounted():
+            return self.among.allreduce(tf.add_n([tf.zeros([]), *mine]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +38,7 @@ class Gradients:
         factor: Applied by whichever stage next touches the values, to save a pass over them.
         weight: What the sum holds, such as rows or valid tokens.
         cargo: A float32 vector that is summed along with the values; see `part.Cargo`.
+        spread: Where the other gradients of this update are, if there are any.
     """
 
     variables: list[Any]
@@ -26,6 +46,7 @@ class Gradients:
     factor: Any
     weight: Any
     cargo: tf.Tensor
+    spread: Spread | None = None
 
     def terms(self) -> list[Any]:
         """`factor * values`, in at least float32. A factor of 0 also clears NaN."""
@@ -35,6 +56,8 @@ class Gradients:
         """Whether there is no inf or NaN, either of which survives any sum."""
         numbers = [getattr(value, "values", value) for value in (*self.values, self.cargo)]
         sums = [tf.cast(tf.reduce_sum(times(number, 1.0)), tf.float32) for number in numbers]
+        if self.spread:
+            sums = [self.spread.total(sums[:-1]), sums[-1]]
         return tf.math.is_finite(tf.add_n(sums))
 
     def summed_over(self, among: Transport, bucket_bytes: int) -> "Gradients":
@@ -73,3 +96,10 @@ def dense(value: Any, variable: Any) -> tf.Tensor:
         return value
     rows = tf.math.unsorted_segment_sum(value.values, value.indices, variable.shape[0])
     return tf.ensure_shape(rows, variable.shape)
+
+
+def touched_rows(total: tf.Tensor) -> tf.IndexedSlices:
+    """The rows that are not all zero, so that the traffic follows the rows that were looked up."""
+    touched = tf.reduce_any(tf.reshape(total, [total.shape[0], -1]) != 0, axis=1)
+    indices = tf.where(touched)[:, 0]
+    return tf.IndexedSlices(tf.gather(total, indices), indices, tf.shape(total, tf.int64))

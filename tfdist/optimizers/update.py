@@ -7,7 +7,8 @@ weight decay belong to the innermost Keras optimizer, which sees the whole, fini
 It gets that in each variable's dtype, or in float32 if it sets `takes_wide_gradients`.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +16,8 @@ import tensorflow as tf
 
 from tfdist import internals, part
 from tfdist.errors import UsageError
-from tfdist.optimizers.gradients import Gradients, dense, times
+from tfdist.optimizers.gradients import Gradients, Spread, dense, times
+from tfdist.overrides import override
 
 Proceed = Callable[[Gradients], None]
 
@@ -39,7 +41,7 @@ class Stages:
     def stage_exchange(self, gradients: Gradients, proceed: Proceed) -> None:
         """Sums over the workers that share this update."""
         strategy = tf.distribute.get_strategy()
-        proceed(strategy.exchange(gradients) if _is_ours(strategy) else gradients)
+        proceed(strategy.exchange(gradients) if internals.is_ours(strategy) else gradients)
 
     def stage_guard(self, gradients: Gradients, proceed: Proceed) -> None:
         """Decides whether to update. All workers hold the same sum, and so decide the same."""
@@ -84,16 +86,20 @@ class Update:
         if not values:
             raise UsageError("No gradients provided for any variable.")
 
-        if _is_ours(strategy) or not tf.distribute.has_strategy():
-            return self.resume(STAGES[0], _weighted(strategy, variables, values))
+        if internals.is_ours(strategy) or not tf.distribute.has_strategy():
+            return self.start(_weighted(strategy, variables, values))
 
         # Stock strategies cannot communicate inside a conditional. Sum first, then decide once.
         def decide(_: Any, totals: Any) -> None:
             totals = strategy.experimental_local_results(totals)[0]
-            self.resume(STAGES[0], _weighted(strategy, variables, list(totals)))
+            self.start(_weighted(strategy, variables, list(totals)))
 
         values = [dense(times(g, 1.0), v) for g, v in zip(values, variables, strict=True)]
         context.merge_call(decide, args=(context.all_reduce("sum", values),))
+
+    def start(self, gradients: Gradients) -> None:
+        """Runs the whole sequence. A stage of a pipeline may bring no variable to it."""
+        self.resume(STAGES[0], gradients)
 
     def resume(self, stage: str, gradients: Gradients) -> None:
         """Runs the sequence from `stage` on."""
@@ -115,11 +121,16 @@ class Update:
         factor = tf.math.divide_no_nan(
             tf.cast(gradients.factor, tf.float32), tf.cast(gradients.weight, tf.float32)
         )
-        if _is_ours(strategy):
+        if gradients.spread and self._optimizer.global_clipnorm:
+            factor *= self._clipping(gradients.spread, values, factor)
+        if not variables:
+            self._optimizer.iterations.assign_add(1)
+        elif internals.is_ours(strategy):
             if _gains_from_xla(self._optimizer, variables):
                 step = tf.function(step, jit_compile=True, autograph=False)
             # Outside the replica context, Keras does not sum the gradients again.
-            tf.distribute.get_replica_context().merge_call(lambda _: step(values, factor))
+            with self._on_a_share() if gradients.spread else contextlib.nullcontext():
+                tf.distribute.get_replica_context().merge_call(lambda _: step(values, factor))
         elif tf.distribute.has_strategy():
             with internals.without_all_reduce(self._optimizer):
                 strategy.extended.call_for_each_replica(lambda: step(values, factor))
@@ -128,12 +139,27 @@ class Update:
         if (here := part.current()) and here.cargo:
             here.cargo.unload(gradients.cargo)
 
+    def _clipping(self, spread: Spread, values: list[tf.Tensor], factor: tf.Tensor) -> tf.Tensor:
+        """What `global_clipnorm` multiplies by. Keras would see only this worker's gradients."""
+        limit = self._optimizer.global_clipnorm * (self._optimizer.loss_scale_factor or 1)
+        norm = tf.sqrt(2 * spread.total([tf.nn.l2_loss(times(v, factor)) for v in values]))
+        return limit / tf.maximum(norm, limit) + (norm - norm)  # as in Keras, inf gives NaN
+
+    @contextlib.contextmanager
+    def _on_a_share(self) -> Iterator[None]:
+        """Keeps Keras from what needs all variables."""
+        with (
+            override(self._optimizer, "global_clipnorm", None),
+            internals.without_absent_averages(self._optimizer),
+        ):
+            yield
+
 
 def _weighted(strategy: Any, variables: list[Any], values: list[Any]) -> Gradients:
     here = part.current()
     if here is None:
         # In a user's own loop replicas add up and batches are averaged: a batch weighs 1 in all.
-        weight = float(strategy.is_chief) if _is_ours(strategy) else 1.0
+        weight = float(strategy.is_chief) if internals.is_ours(strategy) else 1.0
         return Gradients(variables, values, 1.0, weight, tf.zeros([0]))
     cargo = here.cargo.load() if here.cargo else tf.zeros([0])
     return Gradients(variables, values, here.factor, here.weight, cargo)
@@ -141,10 +167,6 @@ def _weighted(strategy: Any, variables: list[Any], values: list[Any]) -> Gradien
 
 def _as_gradient(value: Any) -> Any:
     return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
-
-
-def _is_ours(strategy: tf.distribute.Strategy) -> bool:
-    return isinstance(strategy.extended, internals.SingleReplicaExtended)
 
 
 def _gains_from_xla(optimizer: keras.Optimizer, variables: list[Any]) -> bool:

@@ -1,5 +1,6 @@
 """The base class that makes a wrapper a whole Keras optimizer."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Sequence
@@ -111,6 +112,14 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
         )
         self._state.append(variable)
         return variable
+
+    def add_slot(self, name: str, weight: Any, dtype: str) -> keras.Variable:
+        """A saved variable of zeros that has a weight's shape, and is wherever that weight is."""
+        strategy = tf.distribute.get_strategy()
+        stored = weight.value if isinstance(weight, keras.Variable) else weight
+        beside = strategy.extended.colocate_vars_with
+        with beside(stored) if internals.is_ours(strategy) else contextlib.nullcontext():
+            return self.add_state(name, 0, dtype, tuple(weight.shape))
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -233,6 +242,10 @@ W = TypeVar("W", bound=Wrapper)
 def wrappers(optimizer: Any) -> list[Wrapper]:
     """The wrappers that make up `optimizer`, outermost first."""
     return [optimizer, *wrappers(optimizer.inner)] if isinstance(optimizer, Wrapper) else []
+
+
+def sequence_of(optimizer: keras.Optimizer) -> Update:
+    return optimizer.sequence() if isinstance(optimizer, Wrapper) else Update([], optimizer)
 
 
 def find(optimizer: Any, kind: type[W]) -> W | None:

@@ -39,8 +39,11 @@ class Meter:
         }
         self._to_close: dict[int, tuple[Any, str, bool]] = {}
 
-    def observe(self, weighing: Weighing, step: Callable[[], Any]) -> None:
-        """Runs the model's step, and notes where each value in its logs came from."""
+    def observe(self, weighing: Weighing, step: Callable[[], Any], continues: Any = False) -> None:
+        """Runs the model's step, and notes where each value in its logs came from.
+
+        `continues` says that this part is not the worker's first of its batch.
+        """
         results: dict[int, tuple[tf.Tensor, Callable[[], tf.Tensor]]] = {}
         stock = keras.metrics.Mean.update_state
 
@@ -60,7 +63,7 @@ class Meter:
             if id(value) in results:
                 self._sources[name] = results[id(value)][1]
             else:
-                self._keep_plain(name, value, weighing.term_of(name))
+                self._keep_plain(name, value, weighing.term_of(name), continues)
 
     def _add_scalar(self, weighing: Weighing, metric: Any, values: Any, sample_weight: Any) -> bool:
         """Takes the update of a `Mean`, if it is one value for the whole part."""
@@ -78,15 +81,21 @@ class Meter:
             self._to_close[id(metric)] = metric, term.kind, by_rows
         return True
 
-    def _keep_plain(self, name: str, value: Any, term: Term) -> None:
+    def _keep_plain(self, name: str, value: Any, term: Term, continues: Any) -> None:
         """A value that is no metric's result is logged as its mean over the latest batch."""
         if name not in self._plain:
             self._plain[name] = graph.scratch([0.0, 0.0])
-        self._plain[name].assign(_sums(tf.reduce_mean(tf.cast(value, tf.float32)), term))
+        sums = _sums(tf.reduce_mean(tf.cast(value, tf.float32)), term)
+        self._plain[name].assign(tf.where(continues, self._plain[name], 0.0) + sums)
         self._sources[name] = functools.partial(self._read_plain, self._plain[name])
 
     def _read_plain(self, variable: tf.Variable) -> tf.Tensor:
         return tf.math.divide_no_nan(*tf.unstack(self._among.allreduce(variable.read_value())))
+
+    @property
+    def scratch(self) -> list[tf.Variable]:
+        """What `observe` may change, beside the metrics' own variables."""
+        return [*self._open.values(), *self._plain.values()]
 
     @property
     def needs_closing(self) -> bool:

@@ -1,6 +1,7 @@
 """Runs a model's own `train_step` and `test_step` on this worker's part of a batch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -27,8 +28,8 @@ class Step:
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         self._model = model
         self._strategy = strategy
-        self.training = Meter(model, strategy.transport)
-        self.testing = Meter(model, strategy.transport)
+        self.training = Meter(model, strategy.replicas)
+        self.testing = Meter(model, strategy.replicas)
         self._statistics = Statistics(model)
         # A custom step may have optimizers of its own, as a GAN's does.
         optimizers = [model.optimizer, *(v for k, v in vars(model).items() if k != "optimizer")]
@@ -50,7 +51,7 @@ class Step:
         opens = self.is_between_updates
         graph.when(opens, self.mark)
         self._statistics.clear()
-        self._run(self._model.train_step, self.training, batch, opens, self._statistics)
+        self._learn(batch, opens)
         if self._statistics.is_loaded:
             graph.when(self.is_between_updates, self._close_window)
         else:
@@ -68,7 +69,8 @@ class Step:
         graph.when(was_open, self._close_window)
 
     def test(self, batch: Batch) -> None:
-        before = self._run(self._model.test_step, self.testing, batch, True, None)
+        before = _values(self.testing.variables)
+        self._score(batch)
         self.testing.close(before, batch.total_rows)
 
     def mark(self) -> None:
@@ -82,6 +84,13 @@ class Step:
         for variable in self.training.variables:
             self._marks[id(variable)].assign(variable.value)
 
+    def _learn(self, batch: Batch, opens: Any) -> None:
+        """Gives the optimizer a batch's gradients. `opens` says that it is a window's first."""
+        self._run(self._model.train_step, self.training, batch, opens, self._statistics)
+
+    def _score(self, batch: Batch) -> None:
+        self._run(self._model.test_step, self.testing, batch, True, None)
+
     def _run(
         self,
         step: Callable[[Any], Any],
@@ -89,28 +98,37 @@ class Step:
         batch: Batch,
         opens: Any,
         statistics: Statistics | None,
-    ) -> dict[int, tf.Tensor]:
-        """Returns the metrics' states from before the step."""
-        if hasattr(step, "python_function"):  # the weighing must see it being traced, each time
-            step = internals.with_autograph(step.python_function)
-
+    ) -> None:
         def run(data: Any, rows: tf.Tensor, share: tf.Tensor) -> None:
             weighing = Weighing(self._model, rows, share)
             if statistics:
                 statistics.begin(rows)
                 weighing.part.cargo = statistics
-            with weighing.watching():
-                meter.observe(weighing, lambda: self._strategy.run(step, args=(data,)))
+            self._observe(step, data, meter, weighing)
 
         # Keras turns `jit_compile` off where there are several workers.
         if self._model.jit_compile and tf.inside_function():
             run = tf.function(run, jit_compile=True, autograph=False)
-        before = {id(variable): tf.convert_to_tensor(variable) for variable in meter.variables}
         rows = tf.cast(batch.rows, tf.float32)
-        run(with_stand_in(batch.data), rows, rows / batch.total_rows * tf.cast(opens, tf.float32))
-        # An empty part must run, for the sake of its collectives, but its stand-in must not count.
-        graph.when(batch.rows == 0, lambda: _restore(meter.variables, before))
-        return before
+        share = rows / batch.total_rows * tf.cast(opens, tf.float32)
+        with self._unless_empty(meter.variables, batch.rows):
+            run(with_stand_in(batch.data), rows, share)
+
+    def _observe(
+        self, step: Any, data: Any, meter: Meter, weighing: Weighing, continues: Any = False
+    ) -> None:
+        if hasattr(step, "python_function"):  # the weighing must see it being traced, each time
+            step = internals.with_autograph(step.python_function)
+        with weighing.watching():
+            meter.observe(weighing, lambda: self._strategy.run(step, args=(data,)), continues)
+
+    @contextlib.contextmanager
+    def _unless_empty(self, variables: list[Any], rows: Any) -> Iterator[None]:
+        """An empty part must run, for the sake of its collectives, but must not count."""
+        before = _values(variables)
+        yield
+        if variables:
+            graph.when(rows == 0, lambda: _restore(variables, before))
 
     def _close_window(self) -> None:
         if self._can_skip or self.training.needs_closing:
@@ -120,6 +138,10 @@ class Step:
     def _roll_back(self) -> None:
         _restore(self._journaled, self._marks)
         self.training.discard()
+
+
+def _values(variables: list[Any]) -> dict[int, tf.Tensor]:
+    return {id(variable): tf.convert_to_tensor(variable) for variable in variables}
 
 
 def _restore(variables: list[Any], values: dict[int, Any]) -> None:

@@ -1,5 +1,6 @@
-"""`tf.distribute` strategies with one process for each replica."""
+"""`tf.distribute` strategies with one process for each replica, or for each of its stages."""
 
 from tfdist.strategies.data_parallel import DataParallelStrategy
+from tfdist.strategies.pipeline import PipelineStrategy
 
-__all__ = ["DataParallelStrategy"]
+__all__ = ["DataParallelStrategy", "PipelineStrategy"]

@@ -4,13 +4,9 @@ An adopted model stays an instance of its own class, and saves as one. A few of 
 shadowed by attributes of the instance.
 """
 
-import contextlib
 import functools
 import inspect
-import os
-import uuid
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,13 +14,12 @@ import tensorflow as tf
 
 from tfdist import batches, graph, internals
 from tfdist.batches import Batch
-from tfdist.collectives import moves
-from tfdist.optimizers.wrapper import wrappers
 from tfdist.overrides import override
 from tfdist.step import Step
 from tfdist.step.meter import Meter
-from tfdist.strategies import agreement, callbacks
+from tfdist.strategies import agreement, callbacks, predicting
 from tfdist.strategies.dataset import DistributedDataset, DistributedIterator
+from tfdist.strategies.saving import Saver
 
 _ATTRIBUTE = "_tfdist_adoption"
 
@@ -44,7 +39,7 @@ class Adoption:
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         self.model = model
         self.strategy = strategy
-        self.writes_files = True
+        self.saver = Saver(model, strategy)
         self._step: Step | None = None
         self._built_for: set[bool] = set()  # training, evaluation or both
         self._running: str | None = None
@@ -53,12 +48,14 @@ class Adoption:
             {
                 _ATTRIBUTE: self,
                 "compile": functools.partial(self._in_scope, "compile"),
-                "load_weights": functools.partial(self._in_scope, "load_weights"),
+                "load_weights": functools.partial(self._load, "load_weights"),
+                "set_weights": functools.partial(self._load, "set_weights"),
+                "get_weights": self.saver.get_weights,
                 "fit": functools.partial(self._loop, "fit"),
                 "evaluate": functools.partial(self._loop, "evaluate"),
                 "predict": functools.partial(self._loop, "predict"),
-                "save": functools.partial(self._save, "save"),
-                "save_weights": functools.partial(self._save, "save_weights"),
+                "save": functools.partial(self.saver.save, "save"),
+                "save_weights": functools.partial(self.saver.save, "save_weights"),
                 "predict_on_batch": self._predict_on_batch,
                 "make_train_function": self._make_train_function,
                 "make_test_function": self._make_test_function,
@@ -72,7 +69,7 @@ class Adoption:
     @property
     def step(self) -> Step:
         if self._step is None:
-            self._step = Step(self.model, self.strategy)
+            self._step = self.strategy.step_of(self.model)
             self._flush = self.traced(self._step.flush)
             self._reset = self.traced(self._step.reset_metrics)
             self.synchronize()
@@ -92,17 +89,20 @@ class Adoption:
         with self.strategy.entered():
             if type(model).call is not keras.Model.call:  # a GAN or a VAE may have none
                 internals.build(model, batch)
+            self.strategy.place(model)
+            is_built = all(layer.built for layer in internals.layers(model))
             # What is used only in training, or only by a custom step, is built by tracing that.
-            if not all(layer.built for layer in internals.layers(model)) and not model.run_eagerly:
+            if not is_built and self.strategy.traces_train_step and not model.run_eagerly:
                 step = model.train_step if training else model.test_step
                 trace = tf.function(lambda data: self.strategy.run(step, (data,)), autograph=False)
                 trace.get_concrete_function(batch)
             elif training and optimizer and not optimizer.built and model.trainable_variables:
                 optimizer.build(model.trainable_variables)
+                self.strategy.place(model)
         self._built_for.add(training)
 
     def synchronize(self) -> None:
-        agreement.synchronize(self.strategy.transport, self.model)
+        agreement.synchronize(self.strategy, self.model)
 
     def traced(self, function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
         """`function` as a graph, unless the model is compiled to run eagerly."""
@@ -116,6 +116,10 @@ class Adoption:
     def _in_scope(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with self.strategy.entered():
             return self._stock(name)(*args, **kwargs)
+
+    def _load(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        self.strategy.before_loading(self.model)
+        return self._in_scope(name, *args, **kwargs)
 
     def _loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls the stock loop with this worker's callbacks."""
@@ -162,7 +166,7 @@ class Adoption:
 
         @self.traced
         def on_batch(data: Any) -> Any:
-            step(batches.part_of(data, self.strategy.rank, self.strategy.size))
+            step(self._part_of(data))
             return meter.read(keep=True)
 
         constant = functools.cache(tf.constant)
@@ -177,6 +181,9 @@ class Adoption:
 
         return function
 
+    def _part_of(self, data: Any) -> Batch:
+        return batches.part_of(data, self.strategy.replicas.rank, self.strategy.replicas.size)
+
     def _final_logs(self, logs: Any) -> Any:
         """Ends an epoch or an evaluation."""
         if self._running != "fit":
@@ -189,63 +196,18 @@ class Adoption:
         (self._reset if self._step else self._stock("reset_metrics"))()
 
     def _make_predict_function(self, force: bool = False) -> None:
-        def predict_part(part: Any) -> Any:
-            outputs = self.strategy.run(
-                self.model.predict_step, args=(batches.with_stand_in(part),)
-            )
-            is_empty = batches.count_rows(part) == 0
-
-            def join(output: Any) -> Any:
-                output = output[None] if output.shape.rank == 0 else output
-                output = output[: tf.where(is_empty, 0, batches.count_rows(output))]
-                return moves.gather(self.strategy.transport, output)[0]
-
-            with self.strategy.transport.uncounted():
-                return tf.nest.map_structure(join, outputs)
-
-        def predict(parts: list[Any]) -> Any:
-            outputs = [predict_part(part) for part in parts]
-            return tf.nest.map_structure(lambda *pieces: tf.concat(pieces, 0), *outputs)
-
         if force or self.model.predict_function is None:
-            self.model.predict_function = self.traced(predict)
+            if self.model.built:
+                self.strategy.place(self.model)
+            self.model.predict_function = self.traced(
+                lambda parts: predicting.predict(self.model, self.strategy, parts)
+            )
 
     def _predict_on_batch(self, x: Any) -> Any:
         if self.model.predict_function is None:
+            self._make_predict_function()
             self.synchronize()
-        part = batches.part_of(_as_tensors(x), self.strategy.rank, self.strategy.size)
-        return self._stock("predict_on_batch")(part.data)
-
-    def _save(
-        self, name: str, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Saves so that the file is whole, even if every worker writes it at once."""
-        if not self.writes_files:
-            return self.join_save()
-        local = "://" not in str(filepath) and str(filepath).endswith((".keras", ".h5"))
-        one_file = (
-            kwargs.get("zipped") is not False and not kwargs.get("max_shard_size") and not args
-        )
-        if not (local and one_file) or (not overwrite and os.path.exists(filepath)):
-            return self._stock(name)(filepath, overwrite, *args, **kwargs)
-        with _replacing(Path(filepath)) as draft:
-            return self._stock(name)(draft, True, **kwargs)
-
-    def join_save(self) -> None:
-        """Does this worker's share of a save that the chief writes."""
-        for wrapper in wrappers(getattr(self.model, "optimizer", None)):
-            wrapper.export_state()
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        return self._stock("predict_on_batch")(self._part_of(_as_tensors(x)).data)
 
 
 def _by_keyword(kind: type, name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tfdist.collectives import moves
 from tfdist.collectives.state import for_rank
 from tfdist.errors import UsageError, WorkerError
 from tfdist.optimizers.wrapper import wrappers
+from tfdist.pipeline import placement
 from tfdist.transport import Transport
 
 
@@ -29,8 +30,9 @@ def require_same(among: Transport, topic: str, facts: Sequence[str]) -> None:
                 )
 
 
-def create_variable(among: Transport, create: Callable[..., tf.Variable], **options: Any) -> Any:
+def create_variable(strategy: Any, create: Callable[..., tf.Variable], **options: Any) -> Any:
     """Creates an ordinary variable that starts with the chief's value."""
+    among = strategy.transport
     # Slots, counters and metrics start the same by construction. Keras makes some of them when
     # it saves, which one worker may do alone.
     is_slot = options.pop("colocate_with", None) is not None
@@ -52,7 +54,7 @@ def create_variable(among: Transport, create: Callable[..., tf.Variable], **opti
             initial() if callable(initial) else initial, options.get("dtype")
         )
         require_same(among, "the creation of a variable", [_describe(value)])
-        value = for_rank(options.get("name"), moves.broadcast(among, value), among.rank)
+        value = for_rank(options.get("name"), moves.broadcast(among, value), strategy.replicas.rank)
         return create(**{**options, "initial_value": value})
 
 
@@ -66,12 +68,12 @@ def equalize_strays(strategy: Any, variables: Sequence[Any]) -> None:
             internals.set_strategy(stored, strategy)
 
 
-def synchronize(among: Transport, model: keras.Model) -> None:
+def synchronize(strategy: Any, model: keras.Model) -> None:
     """Gives a model and its optimizer the chief's state, if they do not have it already.
 
     They may not: the model was built outside the scope, or only the chief has loaded weights.
     """
-    if among.size == 1:
+    if strategy.size == 1:
         return
     optimizer = getattr(model, "optimizer", None)
     local = {id(v) for wrapper in wrappers(optimizer) for v in wrapper.local_variables}
@@ -86,17 +88,26 @@ def synchronize(among: Transport, model: keras.Model) -> None:
     facts += [
         f"{_describe(v)}, {'trainable' if v.trainable else 'not trainable'}" for v in variables
     ]
-    require_same(among, f"the start of work on model {type(model).__name__}", facts)
+    require_same(strategy.transport, f"the start of work on model {type(model).__name__}", facts)
+    replica, held = strategy.replicas.rank, [v for v in variables if not internals.is_absent(v)]
+    _equalize(strategy.replicas, held, replica)
+    # The stages of a replica all have what is not a weight or a slot, such as seeds and counters.
+    _equalize(strategy.stages, [v for v in held if not placement.holders(v)], 0)
+
+
+def _equalize(among: Transport, variables: Sequence[Any], replica: int) -> None:
+    if among.size == 1:
+        return
 
     def checksum(variable: Any) -> int:
-        as_on_chief = for_rank(variable.name, tf.convert_to_tensor(variable), -among.rank)
+        as_on_chief = for_rank(variable.name, tf.convert_to_tensor(variable), -replica)
         return zlib.crc32(np.asarray(as_on_chief).tobytes())
 
     everyone = among.share("the comparison of weights", [checksum(v) for v in variables])
     for variable, checksums in zip(variables, zip(*everyone, strict=True), strict=True):
         if len(set(checksums)) > 1:
             value = moves.broadcast(among, tf.convert_to_tensor(variable))
-            variable.assign(for_rank(variable.name, value, among.rank))
+            variable.assign(for_rank(variable.name, value, replica))
 
 
 def _describe(value: Any) -> str:

@@ -42,7 +42,7 @@ def for_worker(adoption: Any, callbacks: Any) -> Iterator[Any]:
 def _without_writing(adoption: Any, callback: Any) -> dict[str, Any]:
     """Methods that write no file, but still take part in a save that is collective."""
     if isinstance(callback, keras.callbacks.BackupAndRestore):
-        return {internals.SAVE_MODEL: adoption.join_save, "delete_checkpoint": False}
+        return {internals.SAVE_MODEL: adoption.saver.join, "delete_checkpoint": False}
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         save = getattr(callback, internals.SAVE_MODEL)
         return {internals.SAVE_MODEL: functools.partial(_muted, adoption, save), "verbose": 0}
@@ -50,7 +50,7 @@ def _without_writing(adoption: Any, callback: Any) -> dict[str, Any]:
 
 
 def _muted(adoption: Any, save: Any, *args: Any, **kwargs: Any) -> None:
-    with override(adoption, "writes_files", False):
+    with override(adoption.saver, "writes_files", False):
         save(*args, **kwargs)
 
 

@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tfdist import collectives, internals, part
+from tfdist import batches, collectives, internals, part
 from tfdist import transport as transports
 from tfdist.collectives import moves
 from tfdist.errors import UsageError, require_count
 from tfdist.optimizers.gradients import Gradients
+from tfdist.overrides import override
+from tfdist.step import Step
 from tfdist.strategies import agreement, hooks
 from tfdist.strategies.dataset import DistributedDataset
 
@@ -35,6 +38,9 @@ class DataParallelStrategy(tf.distribute.Strategy):
         timeout: The longest wait for another worker, in seconds.
     """
 
+    #: Whether the model's own `train_step` is what takes its gradients.
+    traces_train_step = True
+
     def __init__(
         self,
         transport: str = "auto",
@@ -43,6 +49,10 @@ class DataParallelStrategy(tf.distribute.Strategy):
     ) -> None:
         self._bucket_bytes = require_count("bucket_bytes", bucket_bytes)
         self.transport = transports.connect(transport, timeout)
+        self.replicas = self.transport  # the workers with the same weights and other rows
+        self.stages = self.transport.group(
+            [self.rank]
+        )  # those with the same rows and other weights
         self._bytes_before = self.transport.bytes_sent
         super().__init__(internals.SingleReplicaExtended(self))
 
@@ -64,7 +74,7 @@ class DataParallelStrategy(tf.distribute.Strategy):
     @property
     def replica_ranks(self) -> tuple[int, ...]:
         """The ranks that hold the same weights as this worker, one for each replica."""
-        return self.transport.members
+        return self.replicas.members
 
     @property
     def bytes_sent(self) -> int:
@@ -73,12 +83,12 @@ class DataParallelStrategy(tf.distribute.Strategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        """`size`, except inside a model's `train_step` and `test_step`, where it is 1.
+        """The number of replicas, but 1 inside a model's `train_step` and `test_step`.
 
         Keras and `tf.nn` divide losses by this number, which is right only for equal parts. Told
         1, the step computes its part's loss as one device would, and tfdist weighs the parts.
         """
-        return 1 if part.current() else self.size
+        return 1 if part.current() else self.replicas.size
 
     @property
     def device(self) -> str:
@@ -91,44 +101,71 @@ class DataParallelStrategy(tf.distribute.Strategy):
 
     @_as_written
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
-        """The sum or the mean over the workers, and over `axis` if one is given."""
-        with self.entered():
+        """The sum or the mean over the replicas, and over `axis` if one is given."""
+        with self.entered(), self.within_stage():
             if axis is None:
                 return collectives.allreduce(value, reduce_op)
             return tf.nest.map_structure(lambda leaf: _reduce_along(reduce_op, leaf, axis), value)
 
     @_as_written
     def gather(self, value: Any, axis: int) -> Any:
-        """The workers' values, joined along `axis`."""
-        with self.entered():
+        """The replicas' values, joined along `axis`."""
+        with self.entered(), self.within_stage():
             return collectives.allgather(value, axis)
 
     @_as_written
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
-        """Splits each of the dataset's batches over the workers."""
-        return DistributedDataset(dataset, self.transport, is_global=True)
+        """Splits each of the dataset's batches over the replicas."""
+        return DistributedDataset(dataset, self.replicas, self.stages, is_global=True)
 
     @_as_written
     def distribute_datasets_from_function(self, dataset_fn: Any, options: Any = None) -> Any:
-        """Lets each worker read its own shard, in batches of its own rows."""
-        context = tf.distribute.InputContext(self.size, self.rank, self.size)
-        return DistributedDataset(dataset_fn(context), self.transport, is_global=False)
+        """Lets each replica read its own shard, in batches of its own rows."""
+        count = self.replicas.size
+        context = tf.distribute.InputContext(count, self.replicas.rank, count)
+        return DistributedDataset(dataset_fn(context), self.replicas, self.stages, is_global=False)
 
     def experimental_distribute_values_from_function(self, value_fn: Callable[..., Any]) -> Any:
-        return value_fn(tf.distribute.experimental.ValueContext(self.rank, self.size))
+        return value_fn(
+            tf.distribute.experimental.ValueContext(self.replicas.rank, self.replicas.size)
+        )
 
     # The rest is for the library's other layers.
+
+    def place(self, model: keras.Model) -> None:
+        """Decides which workers hold a built model's variables. Here all hold all."""
+
+    def step_of(self, model: keras.Model) -> Step:
+        return Step(model, self)
+
+    def predict_part(self, model: keras.Model, part: Any) -> Any:
+        """The outputs for this replica's rows. If it has none, they are thrown away."""
+        return self.run(model.predict_step, args=(batches.with_stand_in(part),))
+
+    def whole(self, variables: Any, purpose: str) -> contextlib.AbstractContextManager[None]:
+        """A context in which this worker can read all of `variables`."""
+        return contextlib.nullcontext()
+
+    def before_loading(self, model: keras.Model) -> None:
+        """Here one worker may load weights alone."""
+
+    def within_stage(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which a collective without a group is among the replicas."""
+        return override(self, "transport", self.replicas)
+
+    def initialize(self, variable: keras.Variable, initializer: Any, stock: Any) -> None:
+        stock(initializer)
 
     def exchange(self, gradients: Gradients) -> Gradients:
         if part.current() is None:  # `fit` compares all of a model's variables when it starts
             agreement.equalize_strays(self, gradients.variables)
-        return gradients.summed_over(self.transport, self._bucket_bytes)
+        return gradients.summed_over(self.replicas, self._bucket_bytes)
 
     def create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-        return agreement.create_variable(self.transport, create, **options)
+        return agreement.create_variable(self, create, **options)
 
     def replica_context(self) -> tf.distribute.ReplicaContext:
-        return _ReplicaContext(self, self.rank)
+        return _ReplicaContext(self, self.replicas.rank)
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         inside = tf.distribute.get_strategy() is self
@@ -160,10 +197,10 @@ class _Scope:
 
 class _ReplicaContext(tf.distribute.ReplicaContext):
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
-        return collectives.allreduce(value, reduce_op)
+        return collectives.allreduce(value, reduce_op, group=self.strategy.replica_ranks)
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
-        return collectives.allgather(value, axis)
+        return collectives.allgather(value, axis, group=self.strategy.replica_ranks)
 
 
 def _reduce_along(reduce_op: Any, value: Any, axis: Any) -> tf.Tensor:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfdist import graph, internals
 from tfdist.batches import Batch
 from tfdist.errors import UsageError
-from tfdist.strategies.dealer import Dealer, with_any_rows
+from tfdist.strategies.dealer import Dealer, as_optional, with_any_rows
 from tfdist.transport import Transport
 
 _as_written = tf.autograph.experimental.do_not_convert
@@ -22,7 +22,9 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         cardinality: The number of batches, the same on every worker, or a negative `tf.data` code.
     """
 
-    def __init__(self, source: tf.data.Dataset, among: Transport, is_global: bool) -> None:
+    def __init__(
+        self, source: tf.data.Dataset, among: Transport, stages: Transport, is_global: bool
+    ) -> None:
         if not isinstance(source, tf.data.Dataset):
             raise UsageError(f"Expected a tf.data.Dataset of batches, not {type(source).__name__}.")
         specs = [s for s in tf.nest.flatten(source.element_spec) if hasattr(s, "shape")]
@@ -36,6 +38,11 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         dtypes = [f"{spec.dtype.name} of rank {spec.shape.rank}" for spec in specs]
         with tf.init_scope():
             mine = [int(source.cardinality()), specs[0].shape[0], dtypes]
+        if any(theirs != mine for theirs in stages.share("the stages' datasets", mine)):
+            raise UsageError(
+                "The stages of one replica read datasets of different lengths or types. Shard by "
+                "the `InputContext`, which counts replicas, and not by rank."
+            )
         lengths, rows, kinds = zip(*among.share("a distributed dataset", mine), strict=True)
         for rank in range(among.size):
             if kinds[rank] != kinds[0] or (is_global and lengths[rank] != lengths[0]):
@@ -52,7 +59,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             else (max(lengths) if known else tf.data.UNKNOWN_CARDINALITY)
         )
         steady = all(endless) and all(rows) and (among.size == 1 or not is_global)
-        self._dealer = Dealer(among, is_global, sum(rows) if steady else None)
+        self._dealer = Dealer(among, stages, is_global, sum(rows) if steady else None)
         self._next = tf.function(_next_as_optional, autograph=False)
 
     @property
@@ -60,7 +67,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return self._element_spec
 
     def with_source(self, source: tf.data.Dataset) -> "DistributedDataset":
-        return DistributedDataset(source, self._dealer.among, self._dealer.is_global)
+        dealer = self._dealer
+        return DistributedDataset(source, dealer.among, dealer.stages, dealer.is_global)
 
     @_as_written
     def __iter__(self) -> "DistributedIterator":
@@ -111,8 +119,9 @@ class DistributedIterator(tf.distribute.DistributedIterator, internals.Composite
     def get_next(self) -> Any:
         """The next part. Past the end, raises `OutOfRangeError` as `tf.data` does."""
         part = self.get_next_as_optional()
-        nothing = tf.data.Dataset.range(0)
-        graph.when(part.has_value(), lambda: None, lambda: iter(nothing).get_next())
+        graph.when(
+            part.has_value(), lambda: None, lambda: iter(tf.data.Dataset.range(0)).get_next()
+        )
         return part.get_value()
 
     @_as_written
@@ -141,16 +150,7 @@ def _without_tuning_thread(source: tf.data.Dataset) -> tf.data.Dataset:
 
 def _next_as_optional(iterator: DistributedIterator) -> tf.experimental.Optional:
     present, part = iterator.peek()
-    found: list[tf.experimental.Optional] = []
-
-    def some() -> tf.experimental.Optional:
-        found.append(tf.experimental.Optional.from_value(part().data))
-        return found[0]
-
-    def none() -> tf.experimental.Optional:
-        return tf.experimental.Optional.empty(found[0].element_spec if found else None)
-
-    return tf.cond(present, some, none)
+    return as_optional(present, lambda: part().data)
 
 
 class _IteratorSpec(tf.TypeSpec):

@@ -24,20 +24,27 @@ class Dealer:
     chief's is sent to all, so that no row is lost or seen twice.
 
     Attributes:
-        among: The workers.
+        among: The replicas.
+        stages: The workers of this replica. They compare their batches in the same way.
         is_global: Whether each worker reads whole batches, not its own shard.
         steady_rows: The rows of every batch, if no shard ever ends or changes its batch size.
             That needs no header.
     """
 
     among: Transport
+    stages: Transport
     is_global: bool
     steady_rows: int | None = None
 
     def deal(self, source: tf.data.Iterator, use: Callable[[Batch], Any]) -> Any:
         """Calls `use` with the next part, if there is one. Returns whether there was."""
         if self.steady_rows is not None:
-            data = batches.without_optionals(source.get_next())
+            is_alone = self.stages.size == 1
+            data = (
+                batches.without_optionals(source.get_next())
+                if is_alone
+                else self._read(source)[1]()
+            )
             use(Batch(data, tf.constant(float(self.steady_rows))))
             return tf.constant(True)
         present, part = self.peek(source)
@@ -46,43 +53,78 @@ class Dealer:
 
     def peek(self, source: tf.data.Iterator) -> tuple[tf.Tensor, Callable[[], Batch]]:
         """Whether there is a next batch, and the function that makes its part."""
-        mine = source.get_next_as_optional()
-
-        def value() -> Any:
-            return batches.without_optionals(mine.get_value())
-
-        if self.among.size == 1:
-            return mine.has_value(), lambda: batches.part_of(value(), 0, 1)
-        spec = tf.nest.map_structure(_as_read, source.element_spec)
-        width = _SHAPES + sum(component.shape.rank for component in _components(spec))
-        header = tf.cond(
-            mine.has_value(), lambda: self._header(value()), lambda: tf.zeros([width], tf.int64)
-        )
-        with self.among.uncounted():
-            headers = tf.reshape(self.among.allgather(header), [self.among.size, width])
-        if self.is_global:
-            return headers[0, _PRESENT] > 0, lambda: self._split(value, spec, headers)
+        has_value, value = self._read(source)
+        among, spec = self.among, tf.nest.map_structure(_as_read, source.element_spec)
+        if self.is_global or among.size == 1:
+            present, whole = _as_on_first(among, spec, has_value, value)
+            return present, lambda: batches.part_of(whole(), among.rank, among.size)
+        headers = _headers(among, spec, has_value, value, with_fingerprint=False)
 
         def own() -> Batch:
-            data = tf.cond(mine.has_value(), value, lambda: _empty(spec, headers))
+            data = tf.cond(has_value, value, lambda: _empty(spec, headers))
             return Batch(data, tf.cast(tf.reduce_sum(headers[:, _ROWS]), tf.float32))
 
         return tf.reduce_any(headers[:, _PRESENT] > 0), own
 
-    def _header(self, data: Any) -> tf.Tensor:
-        components = _components(data)
-        fingerprint = _fingerprint(components) if self.is_global else tf.constant(0, tf.int64)
+    def _read(self, source: tf.data.Iterator) -> tuple[tf.Tensor, Callable[[], Any]]:
+        """Whether this replica has read a batch, and the function that gives it."""
+        mine, spec = (
+            source.get_next_as_optional(),
+            tf.nest.map_structure(_as_read, source.element_spec),
+        )
+        present, value = _as_on_first(
+            self.stages, spec, mine.has_value(), lambda: batches.without_optionals(mine.get_value())
+        )
+        if self.stages.size == 1:
+            return present, value
+        # The function may be called any number of times, but the stages must meet once.
+        agreed = as_optional(present, value)
+        return present, agreed.get_value
+
+
+def as_optional(present: tf.Tensor, value: Callable[[], Any]) -> tf.experimental.Optional:
+    found: list[tf.experimental.Optional] = []
+
+    def some() -> tf.experimental.Optional:
+        found.append(tf.experimental.Optional.from_value(value()))
+        return found[0]
+
+    def none() -> tf.experimental.Optional:
+        return tf.experimental.Optional.empty(found[0].element_spec if found else None)
+
+    return tf.cond(present, some, none)
+
+
+def _as_on_first(
+    among: Transport, spec: Any, has_value: tf.Tensor, value: Callable[[], Any]
+) -> tuple[tf.Tensor, Callable[[], Any]]:
+    """`has_value` and `value` as the first member has them. Its batch is sent only if need be."""
+    if among.size == 1:
+        return has_value, value
+    headers = _headers(among, spec, has_value, value, with_fingerprint=True)
+
+    def firsts() -> Any:
+        data = value() if among.rank == 0 else _zeros(spec, headers[0])
+        with among.uncounted():
+            return _rebuild(spec, [moves.broadcast(among, t) for t in _components(data)])
+
+    present = headers[0, _PRESENT] > 0
+    return present, lambda: tf.cond(tf.reduce_all(headers == headers[0]), value, firsts)
+
+
+def _headers(
+    among: Transport, spec: Any, has_value: tf.Tensor, value: Any, with_fingerprint: bool
+) -> tf.Tensor:
+    def describe() -> tf.Tensor:
+        components = _components(data := value())
+        fingerprint = _fingerprint(components) if with_fingerprint else tf.constant(0, tf.int64)
         start = [tf.constant(1, tf.int64), tf.cast(batches.count_rows(data), tf.int64), fingerprint]
         return tf.concat([start, *(tf.shape(tensor, tf.int64) for tensor in components)], 0)
 
-    def _split(self, value: Callable[[], Any], spec: Any, headers: tf.Tensor) -> Batch:
-        def chiefs() -> Any:
-            data = value() if self.among.rank == 0 else _zeros(spec, headers[0])
-            with self.among.uncounted():
-                return _rebuild(spec, [moves.broadcast(self.among, t) for t in _components(data)])
-
-        data = tf.cond(tf.reduce_all(headers == headers[0]), value, chiefs)
-        return batches.part_of(data, self.among.rank, self.among.size)
+    width = _SHAPES + sum(component.shape.rank for component in _components(spec))
+    header = tf.cond(has_value, describe, lambda: tf.zeros([width], tf.int64))
+    with among.uncounted():
+        return tf.reshape(among.allgather(header), [among.size, width])
 
 
 def _as_read(spec: Any) -> Any:

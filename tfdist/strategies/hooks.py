@@ -47,7 +47,7 @@ def _hooked(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[...
     @tf.autograph.experimental.do_not_convert
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         strategy = tf.distribute.get_strategy()
-        if not isinstance(strategy.extended, internals.SingleReplicaExtended):
+        if not internals.is_ours(strategy):
             return stock(self, *args, **kwargs)
         return hook(strategy, functools.partial(stock, self), self, *args, **kwargs)
 
@@ -70,6 +70,12 @@ def _on_compile(
     adopt(model, strategy).forget_steps()
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
     stock(_as_ours(keras.optimizers.get(optimizer), float16), *args, **options)
+    if model.built:
+        strategy.place(model)
+
+
+def _on_initialize(strategy: Any, stock: Any, variable: keras.Variable, initializer: Any) -> None:
+    strategy.initialize(variable, initializer, stock)
 
 
 def _as_ours(optimizer: Any, float16: bool) -> Any:
@@ -112,6 +118,7 @@ def _on_check_finite(strategy: Any, stock: Any, optimizer: Wrapper, grads: Any) 
 _HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (internals.Trainer, "__init__", _on_model),
     (internals.BaseTrainer, "compile", _on_compile),
+    (keras.Variable, internals.INITIALIZE, _on_initialize),
     (internals.BaseOptimizer, "apply", _on_apply),
     (keras.optimizers.LossScaleOptimizer, "check_finite", _on_check_finite),
 ]

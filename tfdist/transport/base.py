@@ -5,11 +5,13 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist import graph
 from tfdist.errors import UsageError
 from tfdist.overrides import override
+from tfdist.transport import parcels
 from tfdist.transport.control import Control
 
 
@@ -17,8 +19,9 @@ class Transport:
     """Moves tensors among a group of workers, eagerly or from inside a graph.
 
     Every member makes the same calls in the same order, with equal shapes. A subclass supplies
-    the underscored primitives, which see flat tensors: numbers to reduce, or bytes to move. This
-    class itself is the transport of a job with one worker.
+    the underscored primitives, which see flat tensors: numbers to reduce, or bytes to move.
+    Messages between two members pass through the host, as arrays of bytes. This class itself is the
+    transport of a job with one worker.
 
     Attributes:
         members: The job's ranks of the workers in this group.
@@ -86,25 +89,42 @@ class Transport:
         received = self._in_turn(lambda: self._alltoall(data), sent)
         return _shaped_like(_from_bytes(received, tensor.dtype), tensor)
 
-    def send(self, tensor: tf.Tensor, peer: int, tag: int = 0) -> None:
-        """Starts sending to `peer`, and returns without waiting for the matching `receive`."""
+    def send(self, tensors: Sequence[tf.Tensor], peer: int, tag: int = 0) -> None:
+        """Starts sending a message to `peer`. Those with one tag arrive in order."""
         self._require_peer(peer)
-        data = _to_bytes(tensor)
-        self._in_turn(lambda: self._send(data, peer, tag), _byte_count(data))
 
-    def receive(
-        self, dtype: tf.DType, shape: Any, peer: int, tag: int = 0
-    ) -> Callable[[], tf.Tensor]:
-        """Starts receiving from `peer`. Call the result, once, to wait for the tensor."""
+        def send(*arrays: np.ndarray) -> np.bool_:
+            self._post(parcels.pack([np.asarray(array) for array in arrays]), peer, tag)
+            return np.True_
+
+        self._in_turn(lambda: on_host(send, tensors, tf.bool), sum(map(_byte_count, tensors)))
+
+    def expect(self, count: Any, peer: int, tag: int = 0) -> None:
+        """Has the next `count` messages from `peer` fetched as they come, while work goes on."""
         self._require_peer(peer)
-        count = tf.reduce_prod(tf.cast(shape, tf.int64)) * dtype.size
-        ticket = self._in_turn(lambda: self._start_receive(count, peer, tag), 0)
 
-        def wait() -> tf.Tensor:
-            data = self._in_turn(lambda: self._finish_receive(ticket), 0)
-            return tf.reshape(_from_bytes(data, dtype), shape)
+        def expect(count: np.ndarray) -> np.bool_:
+            self._expect(int(count), peer, tag)
+            return np.True_
 
-        return wait
+        self._in_turn(lambda: on_host(expect, [tf.convert_to_tensor(count)], tf.bool), 0)
+
+    def receive(self, specs: Sequence[tf.TensorSpec], peer: int, tag: int = 0) -> list[tf.Tensor]:
+        """Waits for the next of the expected messages. `specs` may leave its shapes open."""
+        dtypes = [spec.dtype for spec in specs]
+
+        def receive() -> list[np.ndarray]:
+            return parcels.unpack(self._take(peer, tag), [d.as_numpy_dtype for d in dtypes])
+
+        tensors = self._in_turn(lambda: on_host(receive, [], dtypes), 0)
+        for tensor, spec in zip(tensors, specs, strict=True):
+            tensor.set_shape(spec.shape)
+        return tensors
+
+    def set_timeout(self, seconds: float) -> None:
+        """For the job and all its groups."""
+        for group in self._groups.values():
+            group.timeout = seconds
 
     def share(self, topic: str, value: Any = None, timeout: float | None = None) -> list[Any]:
         """Every member's JSON `value`, over the control channel. `topic` names it in errors."""
@@ -125,7 +145,8 @@ class Transport:
             group = copy.copy(self)
             group.members, group.rank = members, members.index(me)
             group.share(f"the first collective of group {list(members)}")
-            group._join()
+            if group.size > 1:
+                group._join()
             self._groups[members] = group
         return self._groups[members]
 
@@ -135,7 +156,7 @@ class Transport:
         with override(self, "_counting", False):
             yield
 
-    def _in_turn(self, operation: Callable[[], tf.Tensor], sent: Any) -> tf.Tensor:
+    def _in_turn(self, operation: Callable[[], Any], sent: Any) -> Any:
         """Runs `operation` after all earlier ones, and counts its bytes.
 
         A graph orders only the ops that share a resource. Writing the counter on both sides of
@@ -146,7 +167,7 @@ class Transport:
             return operation()
         with tf.control_dependencies([before]):
             result = operation()
-        with tf.control_dependencies([result]):
+        with tf.control_dependencies(tf.nest.flatten(result)):
             self._bytes_sent.assign_add(0, read_value=False)
         return result
 
@@ -176,14 +197,23 @@ class Transport:
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
-    def _send(self, data: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
+    def _post(self, message: np.ndarray, peer: int, tag: int) -> None:
         raise NotImplementedError
 
-    def _start_receive(self, count: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
+    def _expect(self, count: int, peer: int, tag: int) -> None:
         raise NotImplementedError
 
-    def _finish_receive(self, ticket: tf.Tensor) -> tf.Tensor:
+    def _take(self, peer: int, tag: int) -> np.ndarray:
         raise NotImplementedError
+
+
+def on_host(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
+    """Calls a function on arrays, eagerly or from a graph. `dtypes` is one, or a list."""
+    if tf.executing_eagerly():
+        arrays = function(*(tensor.numpy() for tensor in inputs))
+        return tf.nest.map_structure(tf.convert_to_tensor, arrays, dtypes)
+    results = tf.numpy_function(function, inputs, dtypes, name=function.__name__)
+    return tf.nest.pack_sequence_as(dtypes, tf.nest.flatten(results))
 
 
 def _byte_count(flat: tf.Tensor) -> Any:

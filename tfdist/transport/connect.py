@@ -32,7 +32,7 @@ def connect(name: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> Transport:
     if name not in _connected:
         claim_gpu(place, exclusive=name == "tensorflow")
         _connected[name] = _open(name, place, timeout)
-    _connected[name].timeout = timeout
+    _connected[name].set_timeout(timeout)
     return _connected[name]
 
 

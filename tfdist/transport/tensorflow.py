@@ -1,14 +1,16 @@
 """The `tensorflow` transport: its collective ops, so NCCL on GPUs and a gRPC ring elsewhere."""
 
+import collections
 import concurrent.futures
-import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.errors import WorkerError
 from tfdist.transport.base import Transport
 from tfdist.transport.control import Control
 
@@ -26,8 +28,8 @@ class TensorFlowTransport(Transport):
         on_gpu = bool(tf.config.list_logical_devices("GPU"))
         self._device, self._hint = ("GPU:0", "nccl") if on_gpu else ("CPU:0", "ring")
         self._lanes: dict[Any, concurrent.futures.Executor] = {}
-        self._receiving: dict[int, concurrent.futures.Future[tf.Tensor]] = {}
-        self._tickets = itertools.count()
+        self._inbox: dict[Any, collections.deque[concurrent.futures.Future[np.ndarray]]]
+        self._inbox = collections.defaultdict(collections.deque)
 
     def _allreduce(self, values: tf.Tensor, op: str) -> tf.Tensor:
         wide = tf.cast(values, tf.int64) if values.dtype == tf.int32 else values
@@ -62,36 +64,36 @@ class TensorFlowTransport(Transport):
         rows = self._run(tf.raw_ops.CollectiveAllToAllV2, words, ordering_token=[])
         return tf.reshape(_from_words(self._in_member_order(rows), width), [-1])
 
-    # A transfer is a broadcast between two. That op returns only when the receiver has the data,
-    # so each direction and tag has a thread in which its transfers wait, in order.
+    # A message is two broadcasts between two: its length, then its bytes. That op returns only when
+    # the receiver has the data, so each direction and tag has a thread in which they queue.
 
-    def _send(self, data: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
-        def send(mine: tf.Tensor) -> bool:
-            self._transfer(mine, self.rank, peer, tag)
-            return True
+    def _post(self, message: np.ndarray, peer: int, tag: int) -> None:
+        self._transfer(message.view(np.int64), self.rank, peer, tag)
 
-        return tf.py_function(send, [data], tf.bool)
+    def _expect(self, count: int, peer: int, tag: int) -> None:
+        arrivals = (self._transfer(None, peer, self.rank, tag) for _ in range(count))
+        self._inbox[self.members, peer, tag].extend(arrivals)
 
-    def _start_receive(self, count: tf.Tensor, peer: int, tag: int) -> tf.Tensor:
-        def start(count: tf.Tensor) -> int:
-            ticket = next(self._tickets)
-            self._receiving[ticket] = self._transfer(
-                tf.zeros([count], tf.uint8), peer, self.rank, tag
-            )
-            return ticket
+    def _take(self, peer: int, tag: int) -> np.ndarray:
+        try:
+            return self._inbox[self.members, peer, tag].popleft().result(self.timeout)
+        except (TimeoutError, tf.errors.OpError) as error:
+            raise WorkerError(
+                f"No message came from rank {self.members[peer]}, with a timeout of "
+                f"{self.timeout:g} s. {error}"
+            ) from None
 
-        return tf.py_function(start, [count], tf.int64)
-
-    def _finish_receive(self, ticket: tf.Tensor) -> tf.Tensor:
-        return tf.py_function(lambda t: self._receiving.pop(int(t)).result(), [ticket], tf.uint8)
-
-    def _transfer(self, data: tf.Tensor, source: int, target: int, tag: int) -> Any:
+    def _transfer(self, words: np.ndarray | None, source: int, target: int, tag: int) -> Any:
         pair = self.members[source], self.members[target]
         lane = self.members, pair, tag
 
-        def transfer() -> tf.Tensor:
-            words = self._pass_on(_to_words(data[None])[0], pair, pair[0], lane)
-            return _from_words(words[None], tf.size(data, tf.int64))[0]
+        def pass_on(mine: Any) -> np.ndarray:
+            with tf.device("CPU:0"):
+                return self._pass_on(tf.convert_to_tensor(mine), pair, pair[0], lane).numpy()
+
+        def transfer() -> np.ndarray:
+            (length,) = pass_on(np.array([0 if words is None else len(words)], np.int64))
+            return pass_on(np.empty(length, np.int64) if words is None else words).view(np.uint8)
 
         if lane not in self._lanes:
             self._lanes[lane] = concurrent.futures.ThreadPoolExecutor(1)
@@ -102,7 +104,9 @@ class TensorFlowTransport(Transport):
             return tf.raw_ops.CollectiveBcastRecvV2(shape=tf.shape(input), T=input.dtype, **options)
 
         op = tf.raw_ops.CollectiveBcastSendV2 if self.members[self.rank] == source else receive
-        return self._run(op, words, members=members, kind=f"broadcast {source} {lane}")
+        return self._run(
+            op, words, members=members, kind=f"broadcast {source} {lane}", on_cpu=bool(lane)
+        )
 
     def _run(
         self,
@@ -110,6 +114,7 @@ class TensorFlowTransport(Transport):
         tensor: tf.Tensor,
         members: Any = None,
         kind: str | None = None,
+        on_cpu: bool = False,
         **options: Any,
     ) -> tf.Tensor:
         """Runs one op, under keys that follow from what it does, not from when it was traced.
@@ -118,16 +123,18 @@ class TensorFlowTransport(Transport):
         """
         members = sorted(members or self.members)
         base = _key(kind or op.__name__, options, tensor.dtype.name)
+        # NCCL deadlocks when threads start their transfers in different orders on two workers.
+        device, hint = ("CPU:0", "ring") if on_cpu else (self._device, self._hint)
 
         def collective(mine: tf.Tensor) -> tf.Tensor:
             instance = tf.cast((tf.size(mine, tf.int64) + base) % _LARGEST_KEY, tf.int32)
-            with tf.device(self._device):
+            with tf.device(device):
                 return op(
                     input=mine,
                     group_size=len(members),
-                    group_key=_key(members),
+                    group_key=_key(members, device),
                     instance_key=instance,
-                    communication_hint=self._hint,
+                    communication_hint=hint,
                     timeout_seconds=self.timeout,
                     **options,
                 )

@@ -1,0 +1,18 @@
+"""Cuts a model into pieces, and runs them as a pipeline.
+
+`partition` loads on first use, so that `tfdist.pipeline.schedules` does not load TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfdist.pipeline.pieces import partition
+
+__all__ = ["partition"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("tfdist.pipeline.pieces"), name)
+    raise AttributeError(f"module 'tfdist.pipeline' has no attribute {name!r}")

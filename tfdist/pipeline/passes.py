@@ -1,0 +1,169 @@
+"""One batch's way through a pipeline: cut into micro-batches, recorded once, and executed."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import batches, internals
+from tfdist.errors import UsageError
+from tfdist.pipeline import pieces, placement, schedules, sections
+from tfdist.pipeline.executor import Executor, Perform
+from tfdist.pipeline.network import Network
+from tfdist.pipeline.recording import Recording
+from tfdist.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Schedule
+from tfdist.pipeline.sections import Key
+from tfdist.transport import Transport
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a strategy pipelines any model.
+
+    Attributes:
+        stages: The transport among the stages of this replica.
+    """
+
+    stages: Transport
+    schedule: Schedule
+    pieces: int
+    splits: Sequence[str] | None
+    micro_batches: int
+    recompute: bool
+
+    def stage_of(self, piece: int) -> int:
+        return piece % self.stages.size
+
+    def recomputed(self) -> set[int]:
+        """Recomputing saves nothing where each backward pass directly follows its forward pass."""
+        return {
+            action.piece
+            for actions in (self.schedule if self.recompute else ())
+            for action, following in itertools.pairwise(actions)
+            if action.kind == FORWARD and following != action._replace(kind=BACKWARD)
+        }
+
+
+class Cut:
+    """A model, cut according to a plan.
+
+    Attributes:
+        owners: The piece of each of the network's calls.
+        weights: Each weight that may be trained, with the pieces that use it. The rest of the
+            model's state, such as moving statistics and random seeds, is small and on all stages.
+    """
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.network = Network(model)
+        self.owners = pieces.assign(self.network.calls, plan.pieces, plan.splits)
+        users: dict[int, set[int]] = {}
+        for call, piece in zip(self.network.calls, self.owners, strict=True):
+            for weight in call.weights:
+                users.setdefault(id(weight), set()).add(piece)
+        state = {id(v) for layer in internals.layers(model) for v in internals.own_state(layer)}
+        self.weights = [
+            (weight, sorted(users.get(id(weight), [plan.pieces - 1])))
+            for weight in model.weights
+            if id(weight) not in state
+        ]
+
+    def holders(self) -> list[tuple[keras.Variable, tuple[int, ...]]]:
+        return [(w, tuple(sorted(set(map(self.plan.stage_of, own))))) for w, own in self.weights]
+
+
+class Pass:
+    """One replica's part of a batch, on its way through the stages.
+
+    Args:
+        data: The part.
+        most_rows: A bound on the rows of any replica's part, the same on all workers.
+    """
+
+    def __init__(self, cut: Cut, data: Any, most_rows: Any) -> None:
+        self._cut, self._plan, self._data = cut, cut.plan, data
+        self._count = tf.clip_by_value(tf.cast(most_rows, tf.int32), 1, cut.plan.micro_batches)
+        if cut.plan.micro_batches > 1:
+            batches.require_equal_rows(data)
+        self._padded = batches.with_stand_in(data)
+        self.recording = Recording(cut.plan.pieces, [(w, own[0]) for w, own in cut.weights])
+
+    def rows(self, index: tf.Tensor) -> Any:
+        """The rows of a micro-batch. The first ones are a row longer, and the last may be empty."""
+        each, extra = self._shares()
+        return (
+            each
+            if isinstance(extra, int) and not extra
+            else each + tf.cast(index < extra, tf.int32)
+        )
+
+    def _shares(self) -> tuple[Any, Any]:
+        rows = batches.count_rows(self._data)
+        return rows // self._plan.micro_batches, rows % self._plan.micro_batches
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[Any]:
+        """Gives a micro-batch, on which to call the model. An empty one has a stand-in row."""
+        recording, owners = self.recording, self._cut.owners
+        with recording.open(), self._cut.network.watching(lambda at: recording.piece(owners[at])):
+            each, extra = self._shares()
+            rows = self.rows(recording.index)
+            start = recording.index * each + tf.minimum(recording.index, extra)
+            if isinstance(rows, int) and rows:
+                yield batches.with_rows(batches.take_rows(self._data, start, start + rows), rows)
+            else:
+                start = tf.where(rows > 0, start, 0)
+                yield batches.take_rows(self._padded, start, start + tf.maximum(rows, 1))
+
+    def pieces_using(self, variable: Any) -> set[int]:
+        homes = (self.recording.homes[op] for op in self.recording.users(variable))
+        return {home.piece for home in homes if home}
+
+    def writer(self, variable: Any) -> int | None:
+        """The piece whose forward pass may change a variable, if there is one."""
+        writes = [op for op in self.recording.users(variable) if sections.has_effect(op)]
+        if not writes:
+            return None
+        users = self.pieces_using(variable)
+        if len(set(map(self._plan.stage_of, users))) > 1:
+            raise UsageError(
+                f"Variable {getattr(variable, 'path', variable.name)!r} changes in the forward "
+                f"pass, but pieces {sorted(users)} use it on different stages. Give each use a "
+                "layer of its own, or split elsewhere."
+            )
+        return min(users)
+
+    def run(self, results: Mapping[Key, Any], perform: Perform, state: Any) -> Any:
+        """Executes the recording, with its backward passes if `results` asks for any of them."""
+        plan, recording = self._plan, self.recording
+        self._require_weights_in_place()
+        kinds = {key.kind for key in results}
+        order = [Key(FORWARD, piece) for piece in range(plan.pieces)]
+        if kinds != {FORWARD}:
+            later = [BACKWARD, WEIGHTS] if WEIGHTS in kinds else [BACKWARD]
+            order += [Key(kind, piece) for piece in range(plan.pieces)[::-1] for kind in later]
+        if WEIGHTS in kinds:
+            sections.put_off_weights(recording.homes, recording.passed_back)
+        parts = sections.cut(recording.homes, results, order, plan.stages.size, plan.recomputed())
+        executor = Executor(recording, parts, plan.stages, self._count, self._cut.model.jit_compile)
+        return executor.run(plan.schedule[plan.stages.rank], perform, state)
+
+    def key_of_gradients(self, piece: int) -> Key:
+        return Key(WEIGHTS if schedules.splits_backward(self._plan.schedule) else BACKWARD, piece)
+
+    def _require_weights_in_place(self) -> None:
+        for weight, _ in self._cut.weights:
+            stages = placement.holders(weight) or range(self._plan.stages.size)
+            for op in self.recording.users(weight):
+                if (home := self.recording.homes[op]) and self._plan.stage_of(
+                    home.piece
+                ) not in stages:
+                    raise UsageError(
+                        f"{op.name!r} in piece {home.piece} uses weight {weight.path!r}, which is "
+                        "on another stage. Make the weight, or its layer, an attribute of the "
+                        "layer that uses it, or split elsewhere."
+                    )

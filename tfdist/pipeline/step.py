@@ -1,0 +1,196 @@
+"""Training, evaluation and prediction of a model that is cut into pieces."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import batches, internals
+from tfdist.batches import Batch
+from tfdist.collectives import moves
+from tfdist.errors import UsageError
+from tfdist.optimizers.gradients import Gradients
+from tfdist.optimizers.wrapper import sequence_of
+from tfdist.part import Part
+from tfdist.pipeline import placement
+from tfdist.pipeline.passes import Cut, Pass
+from tfdist.pipeline.schedules import FORWARD
+from tfdist.pipeline.sections import Key, Section
+from tfdist.pipeline.sums import Sums
+from tfdist.step import Step
+from tfdist.step.meter import Meter
+from tfdist.step.weighing import Weighing
+
+
+class PipelineStep(Step):
+    """To the rest of a step, all stages of a replica look like one worker.
+
+    Each micro-batch is a `Part`. After the last, the stages share what is small: metrics, moving
+    statistics, seeds and the gradients' weight. Each then updates its own weights.
+    """
+
+    def __init__(self, cut: Cut, strategy: Any) -> None:
+        super().__init__(cut.model, strategy)
+        self._cut, self._plan, self._stages = cut, cut.plan, cut.plan.stages
+        self._sums = Sums()
+
+    def _learn(self, batch: Batch, opens: Any) -> None:
+        way, weights = Pass(self._cut, batch.data, batch.total_rows), self._model.trainable_weights
+        gradients: list[Mapping[int, Any]] = []
+
+        def step(data: Any) -> Any:
+            loss, logs = _forward(self._model, data)
+            with way.recording.piece(way.recording.last):
+                loss = tf.identity(loss)
+            gradients.extend(way.recording.differentiate(loss, weights))
+            return logs
+
+        part = self._record(way, step, self.training, batch, opens)
+        if not any(gradients):
+            raise UsageError("No trainable weight has a gradient. Unfreeze a layer.")
+        results: dict[Key, Any] = {Key(FORWARD, way.recording.last): part.weight}
+        for piece, own in enumerate(gradients):
+            results[way.key_of_gradients(piece)] = (own, part.factor) if own else None
+        trained = [weights[at] for at in sorted(set().union(*gradients))]
+        held = [weight for weight in trained if not internals.is_absent(weight)]
+        writers = [(variable, way.writer(variable)) for variable in self._statistics.shared]
+
+        def perform(section: Section, index: tf.Tensor, compute: Any, totals: Any) -> Any:
+            if section.key.kind != FORWARD:
+                own, factor = compute() or ({}, None)
+                for at, gradient in own.items():
+                    self._sums.add(weights[at], gradient, factor)
+                return totals
+            rows, piece = way.rows(index), section.key.piece
+            used = [v for v, by in writers if by is not None and piece in way.pieces_using(v)]
+            self._statistics.begin(rows, only=used)
+            weight = self._measured(way, self.training, section, rows, compute)
+            mine = [[0.0 if weight is None else weight], self._statistics.load()[1:]]
+            return totals + tf.concat(mine, 0)
+
+        self._sums.open(held)
+        totals = way.run(results, perform, tf.zeros([self._statistics.size]))
+        (totals,) = self._share(way, self.training, totals)
+        rows = tf.cast(batch.rows, tf.float32)
+        total = Gradients(
+            held,
+            self._take_sums(trained),
+            tf.sign(rows),  # clears what stand-in rows of zeros may have left
+            totals[0],
+            tf.concat([[rows], totals[1:]], 0),
+        )
+        with Part(1.0, 1.0, cargo=self._statistics, scaled=part.scaled).active():
+            self._strategy.run(lambda: sequence_of(self._model.optimizer).start(total))
+
+    def _score(self, batch: Batch) -> None:
+        way = Pass(self._cut, batch.data, batch.total_rows)
+        self._record(way, self._model.test_step, self.testing, batch, True)
+
+        def perform(section: Section, index: tf.Tensor, compute: Any, state: Any) -> Any:
+            self._measured(way, self.testing, section, way.rows(index), compute)
+            return state
+
+        way.run({Key(FORWARD, 0): None}, perform, tf.constant(0))
+        self._share(way, self.testing)
+
+    def _record(
+        self, way: Pass, step: Callable[[Any], Any], meter: Meter, batch: Batch, opens: Any
+    ) -> Part:
+        with self._strategy.within_stage(), way.record() as data:
+            rows = tf.cast(way.rows(way.recording.index), tf.float32)
+            share = rows / batch.total_rows * tf.cast(opens, tf.float32)
+            weighing = Weighing(self._model, rows, share)
+            self._observe(step, data, meter, weighing, continues=way.recording.index > 0)
+        return weighing.part
+
+    def _measured(self, way: Pass, meter: Meter, section: Section, rows: Any, compute: Any) -> Any:
+        used = [v for v in meter.variables if section.key.piece in way.pieces_using(v)]
+        with self._unless_empty(used, rows):
+            return compute()
+
+    def _share(self, way: Pass, meter: Meter, *sums: tf.Tensor) -> list[tf.Tensor]:
+        """Gives all stages the state that one of them has changed, and adds up their `sums`."""
+        if self._stages.size == 1:
+            return list(sums)
+        state = [*meter.variables, *meter.scratch, *self._statistics.local]
+        changed = [(v, piece) for v in state if (piece := way.writer(v)) is not None]
+        values = [
+            tf.convert_to_tensor(variable)
+            if self._plan.stage_of(piece) == self._stages.rank
+            else tf.zeros(variable.shape, variable.dtype)
+            for variable, piece in changed
+        ]
+        with self._stages.uncounted():
+            totals = moves.fused([*values, *sums], functools.partial(moves.reduce, self._stages))
+        for (variable, _), total in zip(changed, totals, strict=False):
+            variable.assign(total)
+        return totals[len(changed) :]
+
+    def _take_sums(self, trained: Sequence[Any]) -> list[Any]:
+        """The gradients of the weights that are here. Stages that share a weight add theirs up."""
+        values = []
+        for weight in trained:
+            if internals.is_absent(weight):
+                continue
+            stages = placement.holders(weight) or (self._stages.rank,)
+            value = self._sums.take(weight, len(stages) == 1 and self._strategy.replicas.size > 1)
+            if len(stages) > 1:
+                sharers = self._stages.group([self._stages.members[stage] for stage in stages])
+                value = sharers.allreduce(value)
+            values.append(value)
+        return values
+
+
+def _forward(model: keras.Model, data: Any) -> tuple[tf.Tensor, Any]:
+    """Keras's `train_step` without the gradients: the scaled loss, and the logs."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    outputs = model(x, training=True)
+    loss = internals.training_loss(model, x, y, outputs, sample_weight)
+    internals.loss_trackers(model)[0].update_state(loss, sample_weight=batches.count_rows(x))
+    logs = model.compute_metrics(x, y, outputs, sample_weight=sample_weight)
+    return model.optimizer.scale_loss(loss), logs
+
+
+def predict(cut: Cut, strategy: Any, data: Any) -> Any:
+    """The model's outputs for one replica's rows, on all of its stages."""
+    stages, is_alone = cut.plan.stages, strategy.replicas.size == 1
+    way = Pass(cut, data, batches.count_rows(data) if is_alone else cut.plan.micro_batches)
+    with strategy.within_stage(), way.record() as micro_batch:
+        outputs = strategy.run(cut.model.predict_step, args=(micro_batch,))
+        with way.recording.piece(way.recording.last):
+            rows = way.rows(way.recording.index)
+            flat = [_without_stand_in(output, rows) for output in tf.nest.flatten(outputs)]
+    specs = [tf.TensorSpec([None, *output.shape[1:]], output.dtype) for output in flat]
+
+    def perform(section: Section, index: tf.Tensor, compute: Any, arrays: Any) -> Any:
+        made = compute()
+        return [a.write(index, x) for a, x in zip(arrays, made, strict=True)] if made else arrays
+
+    arrays = [
+        tf.TensorArray(spec.dtype, 0, True, infer_shape=False, element_shape=spec.shape)
+        for spec in specs
+    ]
+    arrays = way.run({Key(FORWARD, way.recording.last): flat}, perform, arrays)
+    last = stages.size - 1
+    with stages.uncounted():
+        if stages.rank == last:
+            joined = [
+                tf.ensure_shape(a.concat(), s.shape) for a, s in zip(arrays, specs, strict=True)
+            ]
+            for stage in range(last):
+                stages.send(joined, stage)
+        else:
+            stages.expect(1, last)
+            joined = stages.receive(specs, last)
+    return tf.nest.pack_sequence_as(outputs, joined)
+
+
+def _without_stand_in(output: Any, rows: Any) -> tf.Tensor:
+    if not isinstance(output, tf.Tensor) or not output.shape.rank:
+        raise UsageError(
+            f"A pipeline joins the predictions of micro-batches, so each output must be a dense "
+            f"tensor of rows, not {tf.type_spec_from_value(output)}."
+        )
+    return output[: tf.where(rows > 0, tf.shape(output)[0], 0)]

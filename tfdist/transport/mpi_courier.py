@@ -1,0 +1,79 @@
+"""Keeps point-to-point messages moving while the worker computes.
+
+MPI moves a large message only during calls on both sides, so a thread makes such calls for as long
+as any message is under way or expected.
+"""
+
+import collections
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from tfdist.transport import parcels
+
+_MOVING_SECONDS = 2e-4  # between two calls, while bytes are under way
+_LISTENING_SECONDS = 2e-3  # while messages are only expected
+
+Route = tuple[int, int]  # a rank and a tag
+
+
+class Courier:
+    """The messages of one communicator."""
+
+    def __init__(self, mpi: Any, comm: Any) -> None:
+        self._mpi, self._comm = mpi, comm
+        self._lock = threading.Lock()
+        self._sending: list[Any] = []
+        self._receiving: list[Any] = []
+        self._expected: collections.Counter[Route] = collections.Counter()
+        self._inbox: dict[Route, collections.deque[tuple[Any, np.ndarray]]]
+        self._inbox = collections.defaultdict(collections.deque)
+        self._thread: threading.Thread | None = None
+
+    def post(self, message: np.ndarray, route: Route) -> None:
+        with self._lock:
+            self._sending.append(self._comm.Isend(message, *route))
+            self._start()
+
+    def expect(self, count: int, route: Route) -> None:
+        with self._lock:
+            self._expected[route] += count
+            self._start()
+
+    def has(self, route: Route) -> bool:
+        """Whether the next message is here in full."""
+        with self._lock:
+            self._advance()
+            return bool(self._inbox[route]) and not self._inbox[route][0][0]
+
+    def take(self, route: Route) -> np.ndarray:
+        return self._inbox[route].popleft()[1]
+
+    def _advance(self) -> None:
+        status = self._mpi.Status()
+        for route in self._expected:
+            while self._expected[route] and (found := self._comm.Improbe(*route, status)):
+                room = parcels.buffer(status.Get_count(self._mpi.BYTE))
+                self._receiving.append(found.Irecv(room))
+                self._inbox[route].append((self._receiving[-1], room))
+                self._expected[route] -= 1
+        self._sending = [request for request in self._sending if not request.Test()]
+        self._receiving = [request for request in self._receiving if not request.Test()]
+
+    def _start(self) -> None:
+        if self._thread is None and self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE:
+            self._thread = threading.Thread(target=self._serve, daemon=True)
+            self._thread.start()
+
+    def _serve(self) -> None:
+        while True:
+            time.sleep(_MOVING_SECONDS if self._sending or self._receiving else _LISTENING_SECONDS)
+            with self._lock:
+                if self._mpi.Is_finalized():
+                    return
+                self._advance()
+                if not (self._sending or self._receiving or self._expected.total()):
+                    self._thread = None
+                    return
