@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tfdist
@@ -56,7 +57,7 @@ def contestant(
 def compare(name: str, folder: Path, rounds: int) -> None:
     strategy = tfdist.DataParallelStrategy()
     records = data.load("fashion_mnist", folder).train
-    rows = tf.data.Dataset.from_tensor_slices((records.images, records.labels))
+    rows = tf.data.Dataset.from_tensor_slices((records.images / np.float32(255), records.labels))
     batches = rows.batch(GLOBAL_BATCH).take(BATCHES).cache()
     if name == "loops":
         make = functools.partial(contestant, strategy, "lenet", keras.optimizers.Adam, batches)

@@ -18,8 +18,9 @@ if __name__ == "__main__":
     name, folder, batch_size, updates = sys.argv[1:]
     images = data.load("fashion_mnist", Path(folder))
     size = [8] if name == "resnet" else []
-    network = getattr(models, name)(images.image_shape, images.classes, *size)
-    model = keras.models.clone_model(network, clone_function=stock)
+    network = getattr(models, name)(images.description.shape, images.description.classes, *size)
+    network = keras.models.clone_model(network, clone_function=stock)
+    model = keras.Sequential([keras.layers.Rescaling(1 / 255), network])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, metrics=["accuracy"])
     x, y = images.train.images, images.train.labels

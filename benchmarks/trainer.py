@@ -1,13 +1,11 @@
 """Times `python -m tfdist.train` against PyTorch DDP, and weighs it against plain Keras."""
 
 import argparse
-import csv
 import json
 import sys
-import tempfile
 from pathlib import Path
 
-from benchmarks import harness
+from benchmarks import harness, runs
 
 WORKERS, BATCH_SIZE = 2, 32
 
@@ -22,21 +20,15 @@ def measure(model: str, folder: Path, rounds: int) -> list[str]:
     warmup, peaks, weights = updates // 5, [], set()
 
     def ours() -> float:
-        with tempfile.TemporaryDirectory() as run:
-            flags = (
-                f"--dataset fashion_mnist --model {model} --replicas {WORKERS} "
-                f"--batch-size {BATCH_SIZE} --optimiser adam --weight-decay 0 --precision 32.32 "
-                f"--lr-schedule constant --warmup-epochs 0 --no-validation "
-                f"--iterations {warmup + updates} --log-freq {min(warmup, 50)}"
-            ).split() + ["--model-size", "8"] * (model == "resnet")
-            places = ["--data-dir", folder, "--logs-path", run]
-            peaks.append(
-                harness.run([sys.executable, "-m", "tfdist.train", *flags, *places]).peak_mib
-            )
-            weights.add(json.loads(Path(run, "arguments.json").read_text())["trainable_parameters"])
-            with open(Path(run, "training.csv")) as file:
-                times = {int(r["iteration"]): float(r["total_time"]) for r in csv.DictReader(file)}
-        return updates * WORKERS * BATCH_SIZE / (times[warmup + updates] - times[warmup])
+        flags = (
+            f"--dataset fashion_mnist --model {model} --replicas {WORKERS} "
+            f"--batch-size {BATCH_SIZE} --optimiser adam --weight-decay 0 --precision 32.32 "
+            f"--lr-schedule constant --warmup-epochs 0"
+        ).split() + ["--model-size", "8"] * (model == "resnet")
+        result = runs.timed([*flags, "--data-dir", folder], warmup, updates)
+        peaks.append(result.peak_mib)
+        weights.add(result.weights)
+        return result.images_per_second
 
     def ddp() -> float:
         flags = (

@@ -15,6 +15,7 @@ LAYERS = (
     ("collectives",),
     ("optimizers",),
     ("step",),
+    ("pipeline",),
     ("strategies",),
     ("checkpoint",),
     ("loop",),

@@ -6,13 +6,14 @@ import importlib
 import io
 import json
 import shlex
+from unittest import mock
 
 import keras
 import numpy as np
 from tensorflow.python.framework.config import disable_op_determinism
 
 from tests.support import workers
-from tfdist import flags
+from tfdist import cluster, flags
 from tfdist.checkpoint import file
 
 #: The options whose effect some test asserts. `test_options` holds every option to it.
@@ -67,3 +68,8 @@ class TestCase(workers.TestCase):
     def train(self, line, name="run"):
         self.command("train", f"{line} --logs-path {self.folder / name}")
         return self.folder / name
+
+    def alone(self, line, name="alone"):
+        """A run that one worker makes by itself."""
+        with mock.patch.object(cluster, "detect", cluster.Cluster):
+            return self.train(line, name)

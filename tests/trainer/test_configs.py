@@ -1,11 +1,14 @@
 """Configuration files, and the configurations that come with the package."""
 
-import math
+from unittest import mock
 
+import keras
 from absl.testing import parameterized
 
 from tests.trainer.support import TestCase, arguments, parse, shows
 from tfdist.errors import UsageError
+from tfdist.trainer import network
+from tfdist.trainer.reports import stages
 
 GLOBAL_BATCHES = {
     "fashion_mnist_resnet8": 128,
@@ -129,27 +132,27 @@ class ConfigurationTest(TestCase):
 
 
 class BundledTest(TestCase):
-    def test_each_resolves_to_its_global_batch(self):
-        for name, batch in GLOBAL_BATCHES.items():
-            config = parse(f"--config {name}")
-            training = config.training
-            parts = (
-                training.batch_size,
-                training.gradient_accumulation_count,
-                config.workers.replicas,
-            )
-            self.assertEqual(math.prod(parts), batch, name)
-
     @shows("dry_run")
     def test_dry_runs(self):
-        """One for each network and set of splits; `make test-all` takes every configuration."""
-        for name in self.chosen():
+        """Configurations of one network share it, to save the time of building it again."""
+        built, build = {}, network.build
+
+        def shared(config, images):
+            key = config.model.model, config.model.model_size, config.model.group_dim
+            if key not in built:
+                with keras.StatelessScope(initialize_variables=False):
+                    built[key] = build(config, images)
+            return built[key]
+
+        self.enter_context(mock.patch.object(network, "build", shared))
+        self.enter_context(mock.patch.object(stages, "_draw"))
+        for name in GLOBAL_BATCHES:
             run = self.train(f"--config {name} --dry-run", name)
             self.assertEqual(arguments(run)["total_batch_size"], GLOBAL_BATCHES[name])
             self.assertIn(f"Global batch:  {GLOBAL_BATCHES[name]} =", self.output)
-
-    def chosen(self):
-        return GLOBAL_BATCHES
+            pieces = len(arguments(run)["pipeline_splits"]) + 1
+            if pieces > 1:
+                self.assertEqual(self.output.count("% of the cost"), pieces)
 
     def test_a_parent_has_no_splits_and_is_told_the_units(self):
         line = "--config mk2_efficientnet_b4_16ipus_base --model-size cifar --dry-run --no-logs"

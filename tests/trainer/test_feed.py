@@ -96,7 +96,7 @@ class FeedTest(TestCase):
             self.assertAllClose(targets[:, 2:].sum(1), np.ones(4))
             self.assertFalse(any(np.allclose(seen, other) for other in results), line)
             results.append(seen)
-        inputs, _ = next(iter(self.feed.validation(self.images, tf.distribute.InputContext())))
+        inputs, _ = next(iter(self.feed.validation(self.images, tf.distribute.InputContext(), 4)))
         self.assertAllEqual(self.feed.trained_model()(inputs), inputs["image"])
 
     @shows("generated_data", "synthetic_data")

@@ -10,7 +10,6 @@ from mlperf_logging.compliance_checker import mlp_parser
 import tfdist
 from tests.support import files, workers
 from tests.trainer.support import TestCase, rows, shows, weights
-from tfdist import cluster
 
 SAME = (
     "--seed 0 --model lenet --optimiser momentum --warmup-epochs 0 --iterations 20 "
@@ -31,12 +30,6 @@ class WorkersTest(TestCase):
         self.everyones("written")
         return self.folder / name
 
-    def alone(self, line, name):
-        """The weights of a run that the chief makes by itself."""
-        if self.strategy.is_chief:
-            with mock.patch.object(cluster, "detect", cluster.Cluster):
-                return weights(self.train(line, name))
-
     @shows("seed")
     @parameterized.parameters(
         (2, "mpi", "--batch-size 8 --gradient-accumulation-count 3 --eight-bit-io"),
@@ -48,7 +41,8 @@ class WorkersTest(TestCase):
     def same_answer(self, layout):
         line = f"{SAME} --data-dir {self.written(files.write_cifar, 'cifar')}"
         run = self.train(f"{line} {layout}")
-        if (one := self.alone(f"{line} --batch-size 48", "one")) is not None:
+        if self.strategy.is_chief:
+            one = weights(self.alone(f"{line} --batch-size 48"))
             self.assertLess(np.abs(weights(run) - one).max(), 1e-4)
             self.assertGreater(np.abs(weights(run, "ckpt-0") - one).max(), 1e-2)
 
@@ -141,7 +135,8 @@ class WorkersTest(TestCase):
         more = "--ckpt-all-instances --log-all-instances --identical-replica-seeding"
         run = self.train(f"{line} {more} --syncs-per-epoch 1")
         self.everyones("done")
-        if (one := self.alone(line, "one")) is not None:
+        if self.strategy.is_chief:
+            one = weights(self.alone(line))
             self.assertAllClose(weights(run), one, atol=1e-6)
             self.assertAllEqual(weights(run / "rank-1", "ckpt-4"), weights(run))
             self.assertLen(rows(run / "rank-1/training.csv"), 4)

@@ -16,9 +16,11 @@ def capture(model: keras.Model, iteration: int) -> Checkpoint:
     store: dict[str, Any] = {}
     model.optimizer.save_own_variables(store)
     state = {f"optimizer/{key}": np.asarray(value) for key, value in store.items()}
-    rank = model.distribute_strategy.rank
+    strategy = model.distribute_strategy
     for index, seed in enumerate(_seeds(model)):
-        state[f"seed/{index}"] = for_rank(seed.name, tf.convert_to_tensor(seed), -rank).numpy()
+        with strategy.stages.uncounted():  # only the stage that draws from it counts it up
+            value = moves.reduce(strategy.stages, tf.convert_to_tensor(seed), "max")
+        state[f"seed/{index}"] = for_rank(seed.name, value, -strategy.replicas.rank).numpy()
     return Checkpoint(iteration, [w.path for w in model.weights], model.get_weights(), state)
 
 
@@ -38,7 +40,7 @@ def restore(model: keras.Model, checkpoint: Checkpoint, subject: str) -> None:
         optimizer.load_own_variables(_section(checkpoint, "optimizer/"))
     saved = _section(checkpoint, "seed/").values()
     for seed, value in zip(_seeds(model), saved, strict=False):
-        seed.assign(for_rank(seed.name, tf.constant(value), strategy.rank))
+        seed.assign(for_rank(seed.name, tf.constant(value), strategy.replicas.rank))
 
 
 def from_chief(strategy: Any, checkpoint: Checkpoint | None) -> Checkpoint:

@@ -95,8 +95,7 @@ class Feed:
         )
         return batches.map(prepare)
 
-    def validation(self, images: ImageSet, place: Any) -> tf.data.Dataset:
-        size = self._config.training.batch_size
+    def validation(self, images: ImageSet, place: Any, size: int) -> tf.data.Dataset:
         rank, replicas = place.input_pipeline_id, place.num_input_pipelines
         if self._config.data.synthetic_data:
             rows = len(range(rank, len(images.validation), replicas))

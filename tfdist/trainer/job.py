@@ -3,12 +3,13 @@
 import functools
 import secrets
 import time
+from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfdist import graph, models
+from tfdist import files, graph, models
 from tfdist.data import ImageSet
 from tfdist.flags import Config
 from tfdist.trainer import feed, network, objective, optimisers
@@ -74,12 +75,24 @@ class Job:
     @functools.cached_property
     def validation(self) -> Any:
         def mine(place: Any) -> tf.data.Dataset:
-            batches = self._ahead(self.feed.validation(self.images, place))
+            size = self.config.training.batch_size * self.layout.micro_batches
+            batches = self._ahead(self.feed.validation(self.images, place, size))
             if self.config.training.latency:
                 return batches.map(lambda inputs, labels: (inputs, objective.with_stamp(labels)))
             return batches
 
         return self.strategy.distribute_datasets_from_function(mine)
+
+    def export(self, path: Path | None) -> None:
+        """Saves the whole model as one that knows no strategy, on the workers that give a path."""
+        weights = self.model.get_weights()
+        if path:
+            with tf.device("CPU:0"):
+                plain = network.build(self.config, self.images.description)
+                plain.set_weights(weights)
+                model = feed.Feed(self.config, self.images.description, plain).exported_model()
+            with files.writing(path), files.replacing(path) as draft:
+                model.save(draft)
 
     def score(self) -> tuple[dict[str, float], float]:
         """The model's logs on the held-out examples, and the seconds that they took."""

@@ -30,7 +30,8 @@ class Layout:
     def __init__(self, config: Config) -> None:
         options = self._options = config.pipeline
         self._workers = config.workers
-        self.is_cut = options.pipeline or options.enable_recomputation
+        self.recomputes = options.enable_recomputation
+        self.is_cut = options.pipeline or self.recomputes
         self.stages = options.shards
         self.micro_batches = config.training.gradient_accumulation_count if options.pipeline else 1
         name = options.pipeline_schedule if options.pipeline else "Sequential"
@@ -60,7 +61,7 @@ class Layout:
             self.schedule,
             self.splits,
             self.pieces // self.stages,
-            recompute=self._options.enable_recomputation,
+            recompute=self.recomputes,
             **link,
         )
 
@@ -80,6 +81,11 @@ class Layout:
         stages, splits = self.stages, self.pieces - 1
         if self._options.pipeline and not self._options.pipeline_splits:
             return "--pipeline needs --pipeline-splits."
+        if self.schedule == "interleaved" and self.micro_batches % stages:
+            return (
+                f"With virtual_stages, --gradient-accumulation-count must be a multiple of the "
+                f"{stages} shards, not {self.micro_batches}."
+            )
         if self.schedule == "interleaved" and self.pieces % stages:
             return (
                 f"With virtual_stages, {stages} shards take {2 * stages - 1}, {3 * stages - 1} or "

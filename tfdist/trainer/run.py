@@ -12,7 +12,7 @@ from tfdist.trainer import callbacks, checkpoints
 from tfdist.trainer.job import Job
 from tfdist.trainer.progress import Progress
 from tfdist.trainer.reporting import Reporting
-from tfdist.trainer.reports import Reporters, summary
+from tfdist.trainer.reports import Reporters, stages, summary
 from tfdist.trainer.reports.rows import ValidationRow
 from tfdist.trainer.start import Start
 
@@ -27,6 +27,8 @@ def train(job: Job, start: Start, command_line: str) -> None:
         reporting = Reporting(job, reporters, command_line, resumed_at)
         description = job.images.description
         reporters.log(summary.settings(config, description, job.plan, job.network, reporting.run))
+        if job.strategy.is_chief:
+            stages.report(job.layout, job.network, reporters, reporting.run)
         if start.path:
             reporters.log(f"{'Starting' if resumed_at is None else 'Resuming'} from {start.path}.")
         place = reporting.home
@@ -81,16 +83,15 @@ def _fit(
 
 
 def _save_results(job: Job, reporting: Reporting) -> None:
-    if not (reporting.directory and job.strategy.is_chief):
-        return
-    from tfdist.trainer.reports import plot  # matplotlib takes a second to load
+    directory = reporting.directory if job.strategy.is_chief else None
+    if reporting.run:
+        job.export(directory.path / "model.keras" if directory else None)
+    if directory:
+        from tfdist.trainer.reports import plot  # matplotlib takes a second to load
 
-    run = reporting.directory.path
-    reporting.directory.write_json("class_names.json", job.images.description.class_names)
-    with files.writing(run):
-        with files.replacing(run / "model.keras") as draft:
-            job.feed.exported_model().save(draft)
-        plot.history(run)
+        directory.write_json("class_names.json", job.images.description.class_names)
+        with files.writing(directory.path):
+            plot.history(directory.path)
 
 
 def _average(job: Job, reporting: Reporting, reporters: Reporters, place: Path | None) -> None:

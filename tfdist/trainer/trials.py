@@ -12,7 +12,7 @@ from tfdist.trainer import network, reporting
 from tfdist.trainer.job import Job
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
-from tfdist.trainer.reports import Reporters, summary
+from tfdist.trainer.reports import Reporters, stages, summary
 from tfdist.trainer.reports.console import Console
 from tfdist.trainer.reports.run_directory import RunDirectory
 
@@ -22,7 +22,8 @@ _BATCHES = 512
 def dry_run(config: Config, images: Description, plan: Plan, command_line: str) -> None:
     """It leaves a run that it would resume as it is."""
     model = network.build(config, images)
-    Layout(config).check(model)
+    layout = Layout(config)
+    layout.check(model)
     with Reporters() as reporters:
         reporters.add(Console(plan))
         run = None if config.logs.no_logs else reporting.place(config)
@@ -33,6 +34,7 @@ def dry_run(config: Config, images: Description, plan: Plan, command_line: str) 
             reporters.add(directory)
             directory.log(f"{command_line}\n{summary.variables(model)}")
         reporters.log(summary.settings(config, images, plan, model, run))
+        stages.report(layout, model, reporters, None if config.sources.restore_path else run)
 
 
 @graph.plain_errors()
