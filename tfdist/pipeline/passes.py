@@ -131,9 +131,9 @@ class Pass:
         users = self.pieces_using(variable)
         if len(set(map(self._plan.stage_of, users))) > 1:
             raise UsageError(
-                f"Variable {getattr(variable, 'path', variable.name)!r} changes in the forward "
-                f"pass, but pieces {sorted(users)} use it on different stages. Give each use a "
-                "layer of its own, or split elsewhere."
+                f"{writes[0].name!r} changes variable {variable.name!r} in the forward pass, but "
+                f"pieces {sorted(users)} use it on different stages. Give each use a layer of its "
+                "own, or split elsewhere."
             )
         return min(users)
 

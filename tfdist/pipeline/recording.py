@@ -94,7 +94,23 @@ class Recording:
                     elif gradient is not None:
                         self.passed_back.append(tf.convert_to_tensor(gradient))
                         pulls[ref].append(self.passed_back[-1])
+        self._restore_order()
         return list(gradients)
+
+    def _restore_order(self) -> None:
+        """The gradient of a loop gives the forward loop new inputs, which must come before it."""
+        ordered: dict[tf.Operation, Key | None] = {}
+
+        def add(op: tf.Operation, home: Key | None) -> None:
+            for source in (x.op for x in op.inputs):
+                if source in self.homes and source not in ordered:
+                    add(source, home)
+            ordered[op] = home
+
+        for op, home in self.homes.items():
+            if op not in ordered:
+                add(op, home)
+        self.homes = ordered
 
     def _sources(self, handles: Mapping[Any, int]) -> list[dict[Any, None]]:
         """What each piece takes from outside that is a trainable weight, or depends on one."""

@@ -1,5 +1,6 @@
 """The gradients of a stage's weights, summed in place over the micro-batches of one step."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tfdist.optimizers.gradients import sum_dtype, times, touched_rows
 
 
 class Sums:
-    """They take memory only from `open` until `take`."""
+    """One buffer for each weight, which every step uses again."""
 
     def __init__(self) -> None:
         self._totals: dict[int, tf.Variable] = {}
@@ -18,10 +19,12 @@ class Sums:
 
     def open(self, weights: Sequence[Any]) -> None:
         for weight in weights:
-            dtype = sum_dtype(weight.dtype)
             if id(weight) not in self._totals:
-                self._totals[id(weight)] = graph.scratch([], dtype, tf.TensorShape(None))
-            self._totals[id(weight)].assign(tf.zeros(weight.shape, dtype), read_value=False)
+                zeros = functools.partial(tf.zeros, weight.shape, sum_dtype(weight.dtype))
+                self._totals[id(weight)] = graph.scratch(zeros)
+            total = self._totals[id(weight)]
+            # Plain zeros would become a constant of the graph, as large as the weight.
+            total.assign(times(total.read_value(), 0.0), read_value=False)
 
     def add(self, weight: Any, gradient: Any, factor: Any) -> None:
         total = self._totals[id(weight)]
@@ -34,7 +37,5 @@ class Sums:
         )
 
     def take(self, weight: Any, may_be_sparse: bool) -> Any:
-        total = self._totals[id(weight)]
-        value = tf.ensure_shape(total.read_value(), weight.shape)
-        total.assign(tf.zeros([0], total.dtype), read_value=False)
+        value = self._totals[id(weight)].read_value()
         return touched_rows(value) if may_be_sparse and id(weight) not in self._dense else value

@@ -70,7 +70,7 @@ def _on_compile(
     adopt(model, strategy).forget_steps()
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
     stock(_as_ours(keras.optimizers.get(optimizer), float16), *args, **options)
-    if model.built:
+    if model.built or not isinstance(model, keras.Sequential):  # that one gets its graph from data
         strategy.place(model)
 
 

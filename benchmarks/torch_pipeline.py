@@ -1,0 +1,74 @@
+"""The peer: `torch.distributed.pipelining` on the model of `pipeline_worker.py`, in two stages.
+
+Tuned as its users would: Gloo, fused Adam, in-place activations, one pinned thread a stage, and no
+outputs kept. Runs in an environment of its own, and prints one JSON object.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+
+WARM_UP = 2
+SCHEDULES = {
+    "1f1b": pipelining.Schedule1F1B,
+    "gpipe": pipelining.ScheduleGPipe,
+    "zero_bubble": lambda stage, *args, **options: pipelining.ScheduleInterleavedZeroBubble(
+        [stage], *args, **options
+    ),
+}
+
+
+def dense(width: int) -> nn.Module:
+    layer = nn.Linear(width, width)
+    nn.init.xavier_uniform_(layer.weight)  # as Keras does, so that both see like numbers
+    nn.init.zeros_(layer.bias)
+    return nn.Sequential(layer, nn.ReLU(inplace=True))
+
+
+def work(rank: int, options: argparse.Namespace, store: str) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # as TensorFlow does
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
+    half = nn.Sequential(*(dense(options.width) for _ in range(options.layers // 2)))
+    stage = pipelining.PipelineStage(half, rank, 2, torch.device("cpu"))
+    schedule = SCHEDULES[options.schedule](stage, options.micro_batches, loss_fn=nn.MSELoss())
+    optimizer = torch.optim.Adam(half.parameters(), 1e-4, fused=True)
+    rows = options.rows * options.micro_batches
+    data = torch.randn(rows, options.width)
+    for step in range(WARM_UP + options.updates):
+        if step == WARM_UP:
+            start, cpu_start = time.perf_counter(), time.process_time()
+        optimizer.zero_grad()
+        if rank == 0:
+            schedule.step(data, return_outputs=False)
+        else:
+            schedule.step(target=data, return_outputs=False)
+        optimizer.step()
+    if rank == 0:  # the first stage ends last
+        result = {
+            "rows_per_second": rows * options.updates / (time.perf_counter() - start),
+            "cpu_seconds_per_update": (time.process_time() - cpu_start) / options.updates,
+        }
+        print(json.dumps(result))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schedule", choices=SCHEDULES, required=True)
+    for flag in ("--layers", "--width", "--rows", "--micro-batches", "--updates"):
+        parser.add_argument(flag, type=int, required=True)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(work, (arguments, f"{scratch}/store"), 2)
