@@ -162,10 +162,10 @@ class FolderTest(workers.TestCase):
         with self.assertRaisesRegex(UsageError, r"^Cannot read \S*l'été.png: .*truncated.*\.\Z"):
             contents(got.validation)
 
-    @parameterized.parameters((True, 20, 0), (True, 15, 5), (False, 20, 20))
+    @parameterized.parameters((True, 20, 0), (True, 15, 3), (False, 20, 18))
     def test_a_second_pass_decodes_only_what_was_not_kept(self, cache, room, decoded):
         with mock.patch.object(stored, "CACHE_BYTES", room * 64):
-            records = data.load("folder", files.write_folder(self.folder, 20, 1), cache=cache).train
+            records = data.load("folder", files.write_folder(self.folder, 20, 0), cache=cache).train
         images, labels = contents(records)
         with mock.patch.object(pictures, "decode", wraps=pictures.decode) as decode:
             again = contents(records)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
-from tests.support import files, workers
+from tests.support import commands, files, workers
 from tfdist import data
 from tfdist.data import augment, crops, draws, mixing, stored, streams
 from tfdist.errors import UsageError
@@ -124,6 +124,16 @@ class StreamTest(workers.TestCase):
                 )
             )
         self.assertEqual(source.most, most)
+
+    def test_the_process_ends_while_a_stream_reads_ahead(self):
+        script = (
+            "import pathlib, sys; from tfdist import data; from tfdist.data import streams;"
+            "records = data.load('imagenet', pathlib.Path(sys.argv[1])).train;"
+            "batches = iter(streams.training(records, 256, 1, 0, 1)); next(batches)"
+        )
+        done = commands.python("-c", script, files.write_imagenet(self.folder))
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertNotIn("StopIteration", done.stderr)
 
 
 class Watched:

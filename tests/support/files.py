@@ -109,7 +109,8 @@ def write_imagenet(folder, train=16, validation=8, shards=2):
 def write_folder(folder, train=1437, validation=360, scale=1):
     """The first of the embedded digits as grey PNGs of `8 * scale` pixels a side.
 
-    They go to `train/0` to `val/9`. With `validation=0` there is no `val`.
+    They go to `train/0` to `val/9`, and the first 30 have every class. With `validation=0` there
+    is no `val`.
     """
     digits = data.load("digits")
     for split, records, count in (

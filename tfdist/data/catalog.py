@@ -111,8 +111,8 @@ def _from_files(
     name: str, folder: Path | None, nominal: Description, cache: bool
 ) -> ImageSet | None:
     """A small named set, if its own files are there."""
-    if name in cifar.LAYOUTS:
-        return folder and cifar.read_set(_needed(name, folder), cifar.LAYOUTS[name], nominal, cache)
+    if name in cifar.LAYOUTS and folder:
+        return cifar.read_set(_needed(name, folder), cifar.LAYOUTS[name], nominal, cache)
     if name == "digits":
         splits = _digits()
     elif folder and (found := idx.read_set(_needed(name, folder), nominal.classes)):

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tfdist.data import ending
 from tfdist.data.description import Description
 from tfdist.errors import UsageError
 
@@ -17,6 +18,9 @@ CACHE_BYTES = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16
 
 #: The largest picture file or TFRecord.
 MAX_RECORD_BYTES = 256 << 20
+
+# Changing threads costs more than a small picture does.
+_RECORDS_A_TURN = 32
 
 
 class Example(NamedTuple):
@@ -89,33 +93,40 @@ class Stored:
     def take(self, indices: np.ndarray) -> "Stored":
         return Stored(self._source, self._description, self._cache, self._rows[indices])
 
-    def example(self, index: int, turns: Turns) -> Example:
-        row = int(self._rows[index])
-        with blame(self._source.where(row)):
-            with turns.reading:
-                raw = self._read(row)
-            with turns.decoding:
-                return self._source.decode(row, raw, self._description)
+    def examples(self, indices: np.ndarray, turns: Turns) -> list[Example]:
+        ending.check()
+        rows = self._rows[indices].tolist()
+        with turns.reading:
+            raws = [self._read(row) for row in rows]
+        with turns.decoding:
+            return list(map(self._decode, rows, raws))
 
     def batch(self, indices: np.ndarray, turns: Turns) -> tuple[np.ndarray, np.ndarray]:
         """Images and labels, if the sizes do not vary."""
         images, labels = np.empty((len(indices), *self.shape), np.uint8), self._labels[indices]
         kept = labels >= 0
         images[kept] = self._images[indices[kept]]
-        for place in np.flatnonzero(~kept):
-            index = indices[place]
-            images[place], labels[place], _ = self.example(index, turns)
-            if index < len(self._images):
-                self._images[index] = images[place]
-                self._labels[index] = labels[place]  # last, since other threads go by it
+        missing = np.flatnonzero(~kept)
+        for first in range(0, len(missing), _RECORDS_A_TURN):
+            places = missing[first : first + _RECORDS_A_TURN]
+            for place, example in zip(places, self.examples(indices[places], turns), strict=True):
+                images[place], labels[place], _ = example
+                if (index := indices[place]) < len(self._images):
+                    self._images[index] = example.pixels
+                    self._labels[index] = example.label  # last, since other threads go by it
         return images, labels
 
     def _read(self, row: int) -> bytes:
         if row in self._raw:
             return self._raw[row]
-        raw = self._source.read(row)
+        with blame(self._source.where(row)):
+            raw = self._source.read(row)
         with self._lock:
             if len(raw) <= self._room and row not in self._raw:
                 self._raw[row] = raw
                 self._room -= len(raw)
         return raw
+
+    def _decode(self, row: int, raw: bytes) -> Example:
+        with blame(self._source.where(row)):
+            return self._source.decode(row, raw, self._description)

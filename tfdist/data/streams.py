@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.data import crops
+from tfdist.data import crops, ending
 from tfdist.data.records import Records
 from tfdist.data.stored import Stored, Turns
 from tfdist.errors import require_count
@@ -181,7 +181,7 @@ def _cropped(
     """One large picture and its label. With a key, the crop is random."""
 
     def fetch(index: np.ndarray) -> tuple[np.ndarray, np.int32, np.ndarray]:
-        pixels, label, boxes = records.example(int(index), turns)
+        ((pixels, label, boxes),) = records.examples(np.reshape(index, 1), turns)
         return pixels, np.int32(label), boxes
 
     side, _, channels = records.shape
@@ -197,4 +197,4 @@ def _cropped(
 
 def _in_python(fetch: Callable[..., object], indices: tf.Tensor, dtypes: list[tf.DType]) -> Any:
     # Under `enable_op_determinism`, tf.data would run a stateful function on one thread.
-    return tf.numpy_function(fetch, [indices], dtypes, stateful=False)
+    return tf.numpy_function(ending.awaited()(fetch), [indices], dtypes, stateful=False)
