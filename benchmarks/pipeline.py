@@ -42,7 +42,7 @@ def speed(options: argparse.Namespace) -> str:
 
 
 def memory(options: argparse.Namespace) -> str:
-    job = ["--layers", 24, "--width", 2 * options.width, "--rows", 16, "--updates", 1]
+    job = ["--layers", 24, "--width", 2 * options.width, "--rows", 32, "--updates", 1]
     few, many = (["--micro-batches", count, "--schedule", "1f1b"] for count in (4, 40))
     idle = ours(1, "--idle")["peak_mib"]
     unsplit = ours(1, *job, "--micro-batches", 4)

@@ -11,6 +11,7 @@ from absl.testing import parameterized
 from tests.support import oracle, workers
 from tests.support.oracle import batched, network, sgd, table
 from tfdist import internals
+from tfdist.errors import UsageError
 
 
 class InternalsTest(workers.TestCase):
@@ -21,6 +22,8 @@ class InternalsTest(workers.TestCase):
         (keras.callbacks.ModelCheckpoint, internals.SAVE_MODEL, "self epoch batch logs"),
         (keras.callbacks.BackupAndRestore, internals.SAVE_MODEL, "self"),
         (*internals.REDUCE_LOSS, "values sample_weight mask reduction dtype"),
+        (keras.Function, internals.OPERATION_OF_NODE, "self node"),
+        (keras.Variable, internals.INITIALIZE, "self initializer"),
         (internals.Trainer, "__init__", "self"),
         (internals.BaseOptimizer, "apply", "self grads trainable_variables"),
         (internals.TFDatasetAdapter, "get_tf_dataset", "self"),
@@ -111,6 +114,50 @@ class InternalsTest(workers.TestCase):
     def test_unseen_variable(self):
         with tf.variable_creator_scope(lambda *args, **kwargs: self.fail("seen")):
             self.assertEqual(internals.unseen_variable(3, tf.int64).numpy(), 3)
+
+    def test_graph_of_and_nodes_of(self):
+        graph = internals.graph_of(model := network())
+        self.assertIs(internals.graph_of(graph), graph)
+        self.assertIsNone(internals.graph_of(model.layers[0]))
+        self.assertEqual([node.operation for node in internals.nodes_of(graph)], model.layers)
+
+    def test_training_loss(self):
+        model, ones = oracle.compiled(network, sgd, "mse"), tf.ones([1, 3])
+        self.assertEqual(internals.training_loss(model, None, ones, 3 * ones, None), 4)
+
+    def test_ops_since_and_copy_op(self):
+        with internals.FuncGraph("source").as_default() as source:
+            tf.function(lambda x: 2 * x)(tf.compat.v1.placeholder(tf.float32, [1]))
+        (call,) = internals.ops_since(source, 1)
+        self.assertEmpty(internals.ops_since(source, 2))
+        self.assertEqual(
+            tf.function(lambda x: internals.copy_op(call, [x]).outputs[0])(tf.ones([1])), 2
+        )
+
+    def test_a_pending_variable_waits_for_its_first_use(self):
+        variable, initializer = keras.Variable([0.0]), mock.Mock(return_value=tf.ones([1]))
+        internals.defer(variable, initializer)
+        with keras.SymbolicScope():
+            tf.function(lambda: variable + 1).get_concrete_function()
+        keras.optimizers.SGD().build([variable])
+        initializer.assert_not_called()
+        self.assertEqual(variable.numpy(), [1])
+        self.assertIs(type(variable.value), type(tf.Variable(0)))
+
+    def test_an_absent_variable(self):
+        variable, optimizer = keras.Variable([1.0]), sgd(use_ema=True)
+        optimizer.build([variable])
+        for each in (variable, optimizer.variables[2]):
+            internals.Absent.empty(each.value, "the moon")
+        variable.assign([2.0])
+        with self.assertRaisesRegex(UsageError, "on the moon"):
+            variable.numpy()
+        with variable.value.reading(tf.constant([3.0])):
+            self.assertEqual(variable.numpy(), [3])
+        with internals.tracing_only():
+            tf.function(lambda: variable + 1).get_concrete_function()
+        with internals.without_absent_averages(optimizer):
+            optimizer._update_model_variables_moving_average([variable])
 
     def test_out_of_line(self):
         function = internals.out_of_line(lambda: tf.zeros([])).get_concrete_function()

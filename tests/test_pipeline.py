@@ -327,10 +327,10 @@ class CompositionTest(PipelineCase):
         with mock.patch("tfdist.cluster.detect") as detect:
             detect.return_value.size = 1
             alone = tfdist.PipelineStrategy(1, 2, splits=["m"], recompute=True)
-            expected = trained(tfdist.DataParallelStrategy(), 4, 2) if self.rank else None
+            plain = tfdist.DataParallelStrategy()
         spread = tfdist.PipelineStrategy(2, 2, splits=["m"], recompute=True, timeout=120)
-        in_turn = expected or trained(alone, 8, 1)
-        self.assertSame(trained(spread, 8, 1), in_turn)
+        other = trained(plain, 4, 2) if self.rank else trained(alone, 8, 1)
+        self.assertSame(trained(spread, 8, 1), other)
 
 
 class GraphTest(PipelineCase):
@@ -373,20 +373,14 @@ class GraphTest(PipelineCase):
     def test_is_traced_once_for_any_number_of_micro_batches(self):
         def traced(micro_batches):
             calls = []
-
-            def build():
-                return stack(layers.Lambda(lambda x: calls.append(x) or x, lambda shape: shape))
-
-            model = self.piped((2, micro_batches, "gpipe"), build)
+            spy = layers.Lambda(lambda x: calls.append(x) or x, lambda shape: shape)
+            model = self.piped((2, micro_batches, "gpipe"), lambda: stack(spy))
+            ref = oracle.reference(lambda: stack(layers.Identity()))
             with mock.patch.object(internals, "copy_op", wraps=internals.copy_op) as copy:
-                data = batched(table(70), 32)
-                self.assertTrainsLike(
-                    "model.fit", model, data, oracle.reference(ref_build), data, 1
-                )
+                for each in (model, ref):
+                    oracle.fit("model.fit", each, batched(table(70), 32))
+            self.assertSameState(model, ref)
             return len(calls), copy.call_count
-
-        def ref_build():
-            return stack(layers.Identity())
 
         few = traced(2)
         self.assertEqual(few[0], 1)

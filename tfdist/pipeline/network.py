@@ -71,7 +71,7 @@ class Network:
                 self._seen.add(id(operation))
                 self._opened.append(operation.name)
             if inner := internals.graph_of(operation):
-                outputs = self._add(inner, (sources + [-1] * len(inner.inputs)))
+                outputs = self._add(inner, sources + [-1] * len(inner.inputs))
             else:
                 outputs = [len(self.calls)] * len(node.outputs)
                 size = sum(_elements(x.shape[1:]) for x in node.outputs)
