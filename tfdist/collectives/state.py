@@ -32,7 +32,8 @@ def broadcast_variables(variables: Iterable[Any], root: int = 0, *, group: Group
         )
     for variable in (variables[index] for index in held):
         value = operations.broadcast(variable, root, group=group)
-        variable.assign(for_rank(variable.name, value, among.rank - root))
+        distance = (among.members[among.rank] - among.members[root]) // among.ranks_per_replica
+        variable.assign(for_rank(variable.name, value, distance))
 
 
 @tf.autograph.experimental.do_not_convert

@@ -48,7 +48,7 @@ class DataParallelStrategy(tf.distribute.Strategy):
         timeout: float = transports.DEFAULT_TIMEOUT,
     ) -> None:
         self._bucket_bytes = require_count("bucket_bytes", bucket_bytes)
-        self.transport = transports.connect(transport, timeout)
+        self._job = self.transport = transports.connect(transport, timeout)
         self.replicas = self.transport  # the workers with the same weights and other rows
         self.stages = self.transport.group(
             [self.rank]
@@ -59,12 +59,12 @@ class DataParallelStrategy(tf.distribute.Strategy):
     @property
     def rank(self) -> int:
         """This worker's number, from 0."""
-        return self.transport.rank
+        return self._job.rank
 
     @property
     def size(self) -> int:
         """The number of workers."""
-        return self.transport.size
+        return self._job.size
 
     @property
     def is_chief(self) -> bool:

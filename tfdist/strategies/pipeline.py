@@ -75,6 +75,7 @@ class PipelineStrategy(DataParallelStrategy):
         first = self.rank - self.rank % processes
         self.stages = self.transport.group(range(first, first + processes))
         self.replicas = self.transport.group(range(self.stage, size, processes))
+        self.replicas.ranks_per_replica = processes
         actions = schedules.make(schedule, processes, micro_batches, count // processes)
         schedules.validate(actions)
         splits = None if splits is None else tuple(splits)

@@ -28,9 +28,11 @@ class Transport:
         rank: This worker's position among them.
         timeout: The longest wait for another worker, in seconds.
         control: The job's control channel, if there is another worker.
+        ranks_per_replica: More than 1 in a group that joins one stage of several pipelines.
     """
 
     name = "local"
+    ranks_per_replica = 1
     _counting = True
 
     def __init__(self, rank: int, size: int, timeout: float, control: Control | None) -> None:
