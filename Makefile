@@ -2,14 +2,18 @@ PYTHON ?= python3
 DATA_DIR ?= /usr/share/datasets/fashion-mnist
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test test-all lint docs benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tfdist.train --replicas 2
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+test-all: $(VENV)/.installed
+	$(PYTEST) --whole-matrix
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

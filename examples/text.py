@@ -52,6 +52,6 @@ with strategy.scope():
     )
 
 targets = encode(["".join(sorted(word)) for word in words])
-history = model.fit(encode(words), targets, 32, epochs=12, validation_split=0.1, verbose=2)
+history = model.fit(encode(words), targets, 32, epochs=3, validation_split=0.1, verbose=2)
 if strategy.is_chief:
     print(f"accuracy: {history.history['val_accuracy'][-1]:.3f}")

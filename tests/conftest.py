@@ -1,16 +1,45 @@
 import os
+import sys
+
+import pytest
+
+from tests.support.worker import load_tensorflow
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("DATA_DIR", None)
 
 
-def pytest_sessionstart():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--whole-matrix",
+        action="store_true",
+        help="repeat tests on all their sizes, loops and transports",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("whole_matrix"):
+        os.environ["TESTS_WHOLE_MATRIX"] = "1"  # for `workers.extra`, in the workers too
+
+
+def pytest_sessionstart(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
+        return
+    load_tensorflow()
     import tensorflow as tf
 
     # Two logical CPUs for the stock MirroredStrategy, which must be set before any test runs.
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist one process has all the pools, and the other fills the cores' idle time."""
+    for item in items:
+        if getattr(item.function, "uses_pools", False):
+            item.add_marker(pytest.mark.xdist_group("pools"))
 
 
 def pytest_collection_finish():
@@ -20,6 +49,5 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    from tests.support import workers
-
-    workers.close_all()
+    if workers := sys.modules.get("tests.support.workers"):
+        workers.close_all()

@@ -11,12 +11,15 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests.support import commands, workers
+from tests.support.workers import extra
 from tfdist import internals
 from tfdist.cluster import Cluster, detect
 from tfdist.errors import UsageError
 from tfdist.transport.connect import claim_gpu
 
 TRAIN = """
+from tests.support.worker import load_tensorflow
+load_tensorflow()
 import sys, tfdist
 strategy = tfdist.DataParallelStrategy(timeout=float(sys.argv[1]))
 from tests.support import oracle
@@ -31,6 +34,8 @@ print(strategy.rank, strategy.size, strategy.transport.name)
 """
 
 LEAVE_EARLY = """
+from tests.support.worker import load_tensorflow
+load_tensorflow()
 import tensorflow as tf, tfdist
 from tfdist.graph import plain_errors
 if tfdist.DataParallelStrategy().is_chief:
@@ -115,18 +120,21 @@ class JoinTest(workers.TestCase):
                     (done.returncode, done.stdout), (0, f"{rank} 2 tensorflow\n"), done.stderr
                 )
 
-    def test_tf_config_with_a_chief(self):
-        chief, worker = free_addresses(2)
-        cluster = {"chief": [chief], "worker": [worker]}
-        self.assertTrainTogether([tf_config(cluster, "chief"), tf_config(cluster, "worker")])
-
-    def test_srun(self):
+    @parameterized.parameters(
+        ("srun", "TF_CONFIG"), *extra(("srun", "srun"), ("TF_CONFIG", "TF_CONFIG"))
+    )
+    def test_srun_and_tf_config_with_a_chief(self, first, second):
+        """Both describe the same addresses, so each worker can learn of the job in its own way."""
         step = {
             "SLURM_STEP_NUM_TASKS": "2",
             "SLURM_STEP_NODELIST": "127.0.0.1",
             "SLURM_JOB_ID": "333",
         }
-        self.assertTrainTogether([{**step, "SLURM_PROCID": str(rank)} for rank in range(2)])
+        srun = [{**step, "SLURM_PROCID": str(rank)} for rank in range(2)]
+        chief, worker = detect(srun[0]).addresses
+        cluster = {"chief": [chief], "worker": [worker]}
+        ways = {"srun": srun, "TF_CONFIG": [tf_config(cluster, kind) for kind in cluster]}
+        self.assertTrainTogether([ways[first][0], ways[second][1]])
 
     def test_tf_config_without_a_chief_whose_second_worker_never_comes(self):
         done = commands.python("-c", TRAIN, 2, env=tf_config({"worker": free_addresses(2)}))
@@ -141,7 +149,9 @@ class JoinTest(workers.TestCase):
 
     def test_a_worker_that_leaves_early_is_named(self):
         (script := self.folder / "leave.py").write_text(LEAVE_EARLY)
-        done = commands.python("-m", "tfdist.launch", "--nproc", 2, script)
+        done = commands.python(
+            "-m", "tfdist.launch", "--nproc", 2, script, env={"PYTHONPATH": commands.ROOT}
+        )
         self.assertEqual(done.returncode, 1)
         self.assertRegex(
             done.stderr, r"WorkerError: Rank 1 exited while others waited for an all-red"

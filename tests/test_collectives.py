@@ -10,6 +10,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests.support import workers
+from tests.support.workers import extra
 from tfdist import collectives
 from tfdist.errors import UsageError, WorkerError
 
@@ -43,9 +44,23 @@ class CollectivesTest(workers.TestCase):
         # Graphs divide by multiplying with the reciprocal, which can change float32's last bit.
         self.assertAllClose(tf.cast(tensor, tf.float64), expected, rtol=2**-23, atol=0)
 
-    @parameterized.parameters(*REDUCTIONS)
-    @everywhere
-    def test_reductions(self, op):
+    # The test of the gradients takes every reduction through both transports.
+    @parameterized.parameters("sum", "min", *extra("mean", "max", "product"))
+    @workers.on(3, transports=("tensorflow",))
+    def test_reductions_on_tensorflow(self, op):
+        self.check_reduction(op)
+
+    @parameterized.parameters("mean", "max", "product", *extra("sum", "min"))
+    @workers.on(3)
+    def test_reductions_on_mpi(self, op):
+        self.check_reduction(op)
+
+    @parameterized.parameters(["mean", *extra("sum", "min", "max", "product")])
+    @workers.on(1)
+    def test_reductions_alone(self, op):
+        self.check_reduction(op)
+
+    def check_reduction(self, op):
         def both(*tensors):
             return collectives.allreduce(tensors, op), collectives.reduce_scatter(tensors, op)
 

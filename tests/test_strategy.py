@@ -10,6 +10,7 @@ from absl.testing import parameterized
 import tfdist
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table
+from tests.support.workers import extra
 from tfdist import collectives, graph, internals
 from tfdist.errors import UsageError, WorkerError
 from tfdist.optimizers import Accumulate, LossScale
@@ -18,8 +19,9 @@ LOSS = "sparse_categorical_crossentropy"
 
 
 class CustomLoopTest(oracle.TestCase):
-    @parameterized.parameters("python", "iterator", "in_graph")
-    @workers.on(3)
+    @workers.on_each(
+        (2, "python"), (2, "iterator"), (3, "in_graph"), *extra((3, "python"), (3, "iterator"))
+    )
     def test_the_loop_of_the_tf_distribute_guide(self, style):
         def build():
             return network(keras.layers.BatchNormalization(synchronized=True))
@@ -127,7 +129,7 @@ class StockFailuresTest(oracle.TestCase):
         self.assertSame(fit("model.fit", model, data), fit("model.fit", ref, whole))
         self.assertSameState(model, ref)
 
-    @workers.on(3, transports=("mpi", "tensorflow"))
+    @workers.on(3, transports=("tensorflow", *extra("mpi")))
     def test_fit_on_several_workers(self):
         self.check(sgd, *[batched(table(17), 8)] * 2)
 
@@ -153,7 +155,7 @@ class StockFailuresTest(oracle.TestCase):
     def test_steps_per_execution(self):
         self.check(sgd, *[batched(table(20), 4)] * 2, steps_per_execution=2)
 
-    @parameterized.parameters(False, True)
+    @parameterized.parameters([True, *extra(False)])
     @workers.on(2)
     def test_overflow_on_the_second_replica(self, batch_norm):
         x, y = table(12)

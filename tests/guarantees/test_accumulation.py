@@ -5,6 +5,7 @@ import numpy as np
 
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table, through_both_loops
+from tests.support.workers import extra
 from tfdist.errors import UsageError
 from tfdist.optimizers import Accumulate
 
@@ -40,7 +41,7 @@ class AccumulationTest(oracle.TestCase):
         # Two more numbers ride along: the gradient's weight, and its rows.
         self.assertEqual(sent[1], 16 * 2 * (self.size - 1) * 4 * (model.count_params() + 2))
 
-    @workers.on(2, 3)
+    @workers.on(3, *extra(2))  # test_strategy.py has it on 2 workers
     def test_b4_keras_own_accumulation_is_honoured_once_or_refused(self):
         with self.assertRaisesRegex(UsageError, "gradient_accumulation_steps"):
             Accumulate(sgd(gradient_accumulation_steps=2), 2)

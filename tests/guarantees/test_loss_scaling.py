@@ -8,6 +8,7 @@ from absl.testing import parameterized
 import tfdist
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table, through_both_loops
+from tests.support.workers import extra
 from tfdist.errors import DivergenceError
 from tfdist.optimizers import Accumulate, LossScale
 
@@ -21,6 +22,14 @@ def spoilt(data, rows, value=np.inf):
 
 def without(data, rows):
     return tuple(np.delete(column, rows, axis=0) for column in data)
+
+
+def scale_outside():
+    return LossScale(Accumulate(sgd(), 4), 1024)
+
+
+def accumulation_outside():
+    return Accumulate(LossScale(sgd(), 1024), 4)
 
 
 class LossScalingTest(oracle.TestCase):
@@ -70,23 +79,24 @@ class LossScalingTest(oracle.TestCase):
         fit("model.fit", ref, batched(without(table(30), [0, 1, 2, 12, 13, 14, 27, 28, 29]), 3))
         self.assertSameState(model, ref)
 
-    @through_both_loops
-    def test_c4_scaled_exactly_once(self, loop):
+    @workers.on_each(
+        (2, "tfdist.fit", accumulation_outside),
+        (3, "model.fit", scale_outside),
+        *extra(
+            (2, "tfdist.fit", scale_outside),
+            (2, "model.fit", scale_outside),
+            (2, "model.fit", accumulation_outside),
+            (3, "model.fit", accumulation_outside),
+        ),
+    )
+    def test_c4_scaled_exactly_once(self, loop, optimizer):
         ref = reference()
         fit("model.fit", ref, batched(without(table(24), range(12)), 12))
-        for optimizer in (
-            lambda: LossScale(Accumulate(sgd(), 4), 1024),
-            lambda: Accumulate(LossScale(sgd(), 1024), 4),
-        ):
-            with oracle.policy("mixed_float16"):
-                model = self.distributed(network, optimizer)
-            fit(loop, model, batched(spoilt(table(24), 4), 3), updates=2)
-            self.assertEqual(
-                (float(model.optimizer.scale), int(model.optimizer.iterations)), (512, 1)
-            )
-            self.assertAllClose(
-                oracle.state(model), oracle.state(ref), atol=2e-4
-            )  # float16's error
+        with oracle.policy("mixed_float16"):
+            model = self.distributed(network, optimizer)
+        fit(loop, model, batched(spoilt(table(24), 4), 3), updates=2)
+        self.assertEqual((float(model.optimizer.scale), int(model.optimizer.iterations)), (512, 1))
+        self.assertAllClose(oracle.state(model), oracle.state(ref), atol=2e-4)  # float16's error
 
     @parameterized.parameters(lambda: sgd(), lambda: Accumulate(sgd(), 1))
     @workers.on(2)

@@ -12,6 +12,7 @@ import tensorflow as tf
 import tfdist.loop
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table, through_both_loops
+from tests.support.workers import extra
 from tfdist.optimizers import Accumulate, LossScale
 
 
@@ -39,7 +40,7 @@ def block(loop, model, length):
 
 
 class MetricsTest(oracle.TestCase):
-    @through_both_loops
+    @oracle.through("model.fit")
     def test_d1_states_are_reduced_never_results(self, loop):
         def build():
             return keras.Sequential(
@@ -55,7 +56,7 @@ class MetricsTest(oracle.TestCase):
         if loop == "model.fit":
             self.assertEqual([model.get_metrics_result()["accuracy"] for _ in range(2)], [0.25] * 2)
 
-    @through_both_loops
+    @oracle.through("tfdist.fit")
     def test_d1_metrics_that_are_no_mean(self, loop):
         def metrics():
             m = keras.metrics
@@ -79,15 +80,17 @@ class MetricsTest(oracle.TestCase):
     def test_d2_each_validation_row_counts_once(self):
         still = {"optimizer": lambda: keras.optimizers.SGD(0.0), "metrics": ["accuracy"]}
         model, ref = self.distributed(**still), reference(**still)
-        for rows in (97, 96, 1):
+        for size, rows in ((2, 97), (1, 96), (3, 1)):
             data = batched(table(rows), 16)
             expected = ref.evaluate(data, verbose=0, return_dict=True)
             self.assertSame(model.evaluate(data, verbose=0, return_dict=True), expected)
+            if self.size not in (size, *extra(1, 2, 3)):
+                continue  # each call of `tfdist.fit` traces anew
             history = tfdist.fit(model, data, steps=1, validation_data=data)
             self.assertSame({key: history.history[f"val_{key}"][0] for key in expected}, expected)
             self.assertEqual(history.validation_rows, [rows])
 
-    @through_both_loops
+    @oracle.through("tfdist.fit")
     def test_d3_stock_callbacks(self, loop):
         def callbacks(name):
             return [
@@ -124,7 +127,7 @@ class MetricsTest(oracle.TestCase):
         )
         self.assertEqual((int(model.optimizer.iterations), len(history["loss"])), (3, 1))
 
-    @workers.on(2, 3)
+    @workers.on(2, *extra(3))
     def test_d3_one_progress_bar(self):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             self.distributed().fit(*table(8))
@@ -159,7 +162,7 @@ class MetricsTest(oracle.TestCase):
             for key, value in model.evaluate(held_out, verbose=0, return_dict=True).items():
                 self.assertSame(history.history[f"val_{key}"][index], value)
 
-    @workers.on(2, 3)
+    @workers.on(3, *extra(2))
     def test_d4_evaluation_does_not_disturb_model_fit(self):
         results = []
         for held_out in (None, batched(table(11, seed=1), 4)):

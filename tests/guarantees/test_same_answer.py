@@ -6,12 +6,11 @@ import warnings
 import keras
 import numpy as np
 import tensorflow as tf
-from absl.testing import parameterized
 from keras import layers
 
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table
-from tests.support.workers import in_turn
+from tests.support.workers import extra, in_turn, on_each
 from tfdist import collectives
 from tfdist.optimizers import Accumulate, LossScale
 
@@ -97,6 +96,12 @@ def sentences(lengths):
     return [random.integers(1, 10, valid.shape, dtype="int32") * valid for _ in range(2)]
 
 
+def random_layout(seed):
+    """Workers, accumulation steps, rows of a micro-batch, rows in all, and the seed."""
+    random = np.random.default_rng(seed)
+    return *(int(random.integers(*r)) for r in ((1, 4), (1, 5), (1, 8), (9, 40))), seed
+
+
 class SameAnswerTest(oracle.TestCase):
     @in_turn("numpy", "dataset", "pydataset", "generator", "dict")
     def test_a1_inputs_and_kinds_of_model(self, kind):
@@ -123,7 +128,7 @@ class SameAnswerTest(oracle.TestCase):
         self.assertSame(*results)
         self.assertSameOnAllWorkers(results[0])
 
-    @on_two_and_three
+    @workers.on(2, *extra(3))
     def test_a1_on_batch_methods(self):
         x, y = table(7)
         results = []
@@ -200,7 +205,7 @@ class SameAnswerTest(oracle.TestCase):
             class_weight={0: 0.5, 1: 2.0, 2: 1.0},
         )
 
-    @on_two_and_three
+    @workers.on(2, *extra(3))
     def test_a2_sample_weights_and_several_outputs(self):
         def build():
             x = keras.Input((5,))
@@ -234,7 +239,7 @@ class SameAnswerTest(oracle.TestCase):
             validation_data=batched(data, 5),
         )
 
-    @oracle.through_both_loops
+    @oracle.through("tfdist.fit")
     def test_a3_an_empty_part_gives_no_nan(self, loop):
         data = batched(table(9), 8)
         self.assertTrainsLike(
@@ -301,8 +306,8 @@ class SameAnswerTest(oracle.TestCase):
             model.train_on_batch(x, (y, y[:, 0]))
         self.assertIn("different denominators", " ".join(str(w.message) for w in caught))
 
-    @on_two_and_three
-    def test_a4_workers_start_equal_and_draw_different_noise(self):
+    @on_each((2, True), (3, False), *extra((2, False), (3, True)))
+    def test_a4_workers_start_equal_and_draw_different_noise(self, seeded):
         def run(seed):
             keras.utils.set_random_seed(seed)
             with self.strategy.scope():
@@ -315,8 +320,10 @@ class SameAnswerTest(oracle.TestCase):
             self.assertSameOnAllWorkers(model.get_weights())
             return model.get_weights()
 
-        run(secrets.randbits(31))
-        self.assertIdentical(run(5), run(5))
+        if seeded:
+            self.assertIdentical(run(5), run(5))
+        else:
+            run(secrets.randbits(31))
 
     @oracle.through_both_loops
     def test_a5_running_out_of_data_never_hangs(self, loop):
@@ -405,8 +412,7 @@ class SameAnswerTest(oracle.TestCase):
         model.fit(contributions, contributions, shuffle=False, verbose=0)
         self.assertSame(model.get_weights(), [[[-1.0]]])
 
-    @parameterized.parameters(False, True)
-    @on_two_and_three
+    @on_each((2, False), (2, True), *extra((3, False), (3, True)))
     def test_a9_moving_statistics_are_the_same_everywhere(self, synchronized):
         def build():
             norm = layers.BatchNormalization(momentum=0.0, synchronized=synchronized)
@@ -446,20 +452,10 @@ class SameAnswerTest(oracle.TestCase):
             if not trainable:
                 self.assertIdentical(model.layers[0].get_weights(), start)
 
-    @parameterized.parameters(range(6))
-    def test_random_layouts(self, seed):
-        random = np.random.default_rng(seed)
-        size, steps, micro, rows = (
-            int(random.integers(*r)) for r in ((1, 4), (1, 5), (1, 8), (9, 40))
+    @on_each(*map(random_layout, (5, *extra(0, 1, 2, 3, 4))))
+    def test_random_layouts(self, steps, micro, rows, seed):
+        data, loop = table(rows, seed), ("model.fit", "tfdist.fit")[seed % 2]
+        model = self.distributed(network, lambda: Accumulate(LossScale(sgd()), steps))
+        self.assertTrainsLike(
+            loop, model, batched(data, micro), reference(), batched(data, micro * steps)
         )
-
-        @workers.on(size)
-        def check(self):
-            data, loop = table(rows, seed), ("model.fit", "tfdist.fit")[seed % 2]
-            model = self.distributed(network, lambda: Accumulate(LossScale(sgd()), steps))
-            ref = reference()
-            self.assertTrainsLike(
-                loop, model, batched(data, micro), ref, batched(data, micro * steps)
-            )
-
-        check(self)

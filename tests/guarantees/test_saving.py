@@ -9,6 +9,7 @@ from absl.testing import parameterized
 
 from tests.support import commands, oracle, workers
 from tests.support.oracle import batched, fit, network, sgd, table
+from tests.support.workers import extra
 from tfdist.errors import UsageError
 from tfdist.optimizers import Accumulate, LossScale
 
@@ -38,6 +39,8 @@ class After(keras.callbacks.Callback):
 
 
 RESUME_ALONE = """
+from tests.support.worker import load_tensorflow
+load_tensorflow()
 import sys, keras, tfdist.optimizers
 from tests.guarantees.test_saving import twelve_batches
 with tfdist.DataParallelStrategy().scope():
@@ -48,23 +51,24 @@ model.save_weights(sys.argv[2])
 
 
 class SavingTest(oracle.TestCase):
-    @workers.on(2, 3)
-    def test_e1_wrappers_survive_both_formats_in_mid_window(self):
+    @workers.on_each((2, ".weights.h5"), (3, ".keras"), *extra((2, ".keras"), (3, ".weights.h5")))
+    def test_e1_wrappers_survive_both_formats_in_mid_window(self, suffix):
         whole, weights = self.folder / "model.keras", self.folder / "model.weights.h5"
         model = self.distributed(build, optimizer)
         save = After(6, lambda: (model.save(whole), model.save_weights(weights)))
         fit("model.fit", model, twelve_batches(), callbacks=[save])
         self.assertEqual((float(model.optimizer.scale), int(model.optimizer.iterations)), (512, 2))
 
-        with self.strategy.scope():
-            loaded = keras.models.load_model(whole)
-        rebuilt = self.distributed(build, optimizer)
-        rebuilt.load_weights(weights)  # its optimizer is not built yet
-        for resumed in (loaded, rebuilt):
-            fit("model.fit", resumed, twelve_batches().skip(6))
-            self.assertSameState(resumed, model)
-            self.assertEqual(resumed.optimizer.scale, 512)
-            self.assertEqual(resumed.optimizer.skipped_steps, 1)
+        if suffix == ".keras":
+            with self.strategy.scope():
+                resumed = keras.models.load_model(whole)
+        else:
+            resumed = self.distributed(build, optimizer)
+            resumed.load_weights(weights)  # its optimizer is not built yet
+        fit("model.fit", resumed, twelve_batches().skip(6))
+        self.assertSameState(resumed, model)
+        self.assertEqual(resumed.optimizer.scale, 512)
+        self.assertEqual(resumed.optimizer.skipped_steps, 1)
 
         if self.size == 2 and self.strategy.is_chief:  # and in a new process, on another layout
             commands.python("-c", RESUME_ALONE, whole, weights).check_returncode()
@@ -73,7 +77,7 @@ class SavingTest(oracle.TestCase):
             alone.load_weights(weights)
             self.assertSameState(alone, model)
 
-    @workers.on(2, 3)
+    @workers.on(2, *extra(3))
     def test_e2_model_checkpoint_writes_one_valid_file(self):
         model = self.distributed(network, lambda: Accumulate(sgd(), 4))
         callbacks = [
@@ -90,7 +94,7 @@ class SavingTest(oracle.TestCase):
         )
         self.assertSameState(keras.models.load_model(self.folder / "last.keras"), model)
 
-    @workers.on(2, 3)
+    @workers.on(3, *extra(2))
     def test_e2_any_one_worker_can_save_a_plain_keras_model(self):
         model = self.distributed()
         fit("model.fit", model, batched(table(6), 3))
@@ -102,7 +106,7 @@ class SavingTest(oracle.TestCase):
             self.assertNotIn(b"tfdist", archive.read("config.json"))
         self.assertSameState(keras.models.load_model(self.folder / "model.keras"), model)
 
-    @workers.on(2, 3)
+    @workers.on(2, *extra(3))
     def test_e2_saving_half_a_window_alone_is_an_error(self):
         model = self.distributed(network, lambda: Accumulate(sgd(), 4))
         model.train_on_batch(*table(6))

@@ -6,7 +6,6 @@ import functools
 import keras
 import numpy as np
 import tensorflow as tf
-from absl.testing import parameterized
 
 import tfdist
 from tests.support import workers
@@ -39,7 +38,8 @@ def sgd(**options):
 
 def compiled(build, optimizer, loss="sparse_categorical_crossentropy", **options):
     """`build()` from the same initial weights each time. `optimizer` is a function too."""
-    keras.utils.set_random_seed(1)
+    with workers.keeping_kernels():
+        keras.utils.set_random_seed(1)
     model = build()
     model.compile(optimizer(), loss, **options)
     return model
@@ -57,15 +57,19 @@ def fit(loop, model, data, *, updates=None, epochs=1, **options):
     return tfdist.fit(model, data, steps=updates * epochs, eval_every=updates, **options).history
 
 
-def through_both_loops(test):
-    """Runs `test(self, loop)` with `tfdist.fit` on 2 workers, and `model.fit` on 2 and 3."""
+def through(*loops):
+    """Runs `test(self, loop)` with each of `loops`: `tfdist.fit` on 2 workers, `model.fit` on 3.
 
-    @parameterized.parameters(("tfdist.fit", 2), ("model.fit", 2), ("model.fit", 3))
-    @functools.wraps(test)
-    def run(self, loop, size):
-        workers.on(size)(test)(self, loop)
+    The whole matrix has both loops, and `model.fit` on 2 workers as well.
+    """
+    sizes = {"tfdist.fit": 2, "model.fit": 3}
+    others = [(size, loop) for loop, size in sizes.items() if loop not in loops]
+    return workers.on_each(
+        *((sizes[loop], loop) for loop in loops), *workers.extra(*others, (2, "model.fit"))
+    )
 
-    return run
+
+through_both_loops = through("tfdist.fit", "model.fit")
 
 
 def state(model):

@@ -5,6 +5,10 @@ class SomeTest(workers.TestCase):
     def test_something(self):
         ...  # runs on every worker of a job of 2, then of a job of 3; see self.strategy
 
+    @workers.on(2, *workers.extra(3))
+    def test_something_else(self):
+        ...  # runs on a job of 3 only in `make test-all`
+
 """
 
 import contextlib
@@ -25,17 +29,37 @@ from unittest import mock
 
 import tensorflow as tf
 from absl.testing import parameterized
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.framework import random_seed
 
 import tfdist
 from tests.support.commands import ROOT
+from tfdist.transport import mpi
 
 _TEST_SECONDS = 240
 _pools = {}
 _here = {}  # in a worker: its strategy, and the folder that the test's workers share
+# Every random op that keeps a state in its kernel asks for a seed.
+_asked_for_seed = random_seed.get_seed = mock.Mock(wraps=random_seed.get_seed)
+
+
+@contextlib.contextmanager
+def keeping_kernels():
+    """Setting a seed drops all cached kernels, to restart the random ones. Often there are none."""
+    if _asked_for_seed.called:
+        _asked_for_seed.reset_mock()
+        yield
+    else:
+        with mock.patch.object(pywrap_tfe, "TFE_ContextClearCaches"):
+            yield
 
 
 class TestCase(tf.test.TestCase, parameterized.TestCase):
     test_session = None  # a helper of the base class, which pytest would take for a test
+
+    def setUp(self):
+        with keeping_kernels():
+            super().setUp()
 
     @property
     def strategy(self):
@@ -66,6 +90,11 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
             self.assertEqual(theirs, mine)
 
 
+def extra(*cases):
+    """Sizes, transports or parameters that only `pytest --whole-matrix` runs."""
+    return cases if os.environ.get("TESTS_WHOLE_MATRIX") else ()
+
+
 def on(*sizes, transports=("mpi",)):
     def decorate(test):
         @functools.wraps(test)
@@ -73,26 +102,37 @@ def on(*sizes, transports=("mpi",)):
             if _here:
                 return test(self, *args, **kwargs)
             for size in sizes:
-                for transport in transports if size > 1 else ["auto"]:
+                if size == 1:  # this process is a job of one
+                    with mock.patch.dict(_here, strategy=tfdist.DataParallelStrategy()):
+                        test(self, *args, **kwargs)
+                    continue
+                for transport in transports:
                     _run_on(size, transport, self)
 
+        run.uses_pools = True
         return run
+
+    return decorate
+
+
+def on_each(*cases):
+    """Parameterizes a test. Each case is a number of workers, followed by the test's arguments."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(self, size, *args):
+            on(size)(test)(self, *args)
+
+        run.uses_pools = True
+        return parameterized.parameters(list(cases))(run)
 
     return decorate
 
 
 def in_turn(*cases):
     """Parameterizes a test, whose cases run on two workers and on three in turn."""
-
-    def decorate(test):
-        @parameterized.parameters((2 + index % 2, case) for index, case in enumerate(cases))
-        @functools.wraps(test)
-        def run(self, size, case):
-            on(size)(test)(self, *(case if isinstance(case, tuple) else [case]))
-
-        return run
-
-    return decorate
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return on_each(*((2 + index % 2, *row) for index, row in enumerate(rows)))
 
 
 def _run_on(size, transport, case):
@@ -168,6 +208,7 @@ def serve(address, transport):
     line = connection.Client(address)
     _here["strategy"] = tfdist.DataParallelStrategy(transport, timeout=120)
     spare_the_collector()
+    mpi._SPIN_SECONDS = 0.002  # a worker that waits leaves its core to those that still trace
     with contextlib.suppress(EOFError):
         while True:
             module, kind, method, _here["folder"] = json.loads(line.recv_bytes())
