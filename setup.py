@@ -20,6 +20,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1,<3",
+        "google-crc32c>=1.5",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so
         "keras>=3.16,<4",
         "matplotlib>=3.8,<4",
@@ -41,6 +42,7 @@ setup(
             "mypy",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "ruff",
             "setuptools>=70.1",
             "types-PyYAML",

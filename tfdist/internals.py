@@ -280,7 +280,7 @@ class Pending(_Hollow):
     def fill(self) -> None:
         self.__class__ = ResourceVariable
         with tf.init_scope():
-            self.assign(vars(self).pop("_compute")())
+            self.assign(self.__dict__.pop("_compute")())
 
 
 class Absent(_Hollow):

@@ -65,7 +65,7 @@ class Placement:
         """An optimizer's variable, which is wherever its weight is."""
         is_absent = isinstance(reference, internals.Absent)
         slot = internals.Pending.create(**options) if is_absent else create()
-        vars(slot)[_REFERENCE] = reference
+        setattr(slot, _REFERENCE, reference)
         if stages := holders(reference):
             self._settle(slot, stages)
         return slot

@@ -51,9 +51,13 @@ def _draw(timeline: schedules.Timeline, title: str, path: Path) -> None:
         is_sparse = len(spans) <= _MOST_LABELS
         for kind, (label, colour) in _KINDS.items():
             bars = [(s.start, s.end - s.start) for s in spans if s.action.kind == kind]
-            style = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.8 * is_sparse}
             axes.broken_barh(
-                bars, (stage - 0.4, 0.8), label=label * bool(bars and not stage), **style
+                bars,
+                (stage - 0.4, 0.8),
+                label=label * bool(bars and not stage),
+                facecolor=colour,
+                edgecolor="white",
+                linewidth=0.8 * is_sparse,
             )
         for span in spans if is_sparse else ():
             middle = (span.start + span.end) / 2
