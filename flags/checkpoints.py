@@ -16,6 +16,9 @@ class Checkpoints:
     ckpt_epochs_offset: int = option(
         whole(0), 0, "The epoch at which periodic checkpoints begin.", when=_WRITTEN
     )
+    keep_ckpts: int = option(
+        whole(0), 0, "Above 0, only this many of the latest checkpoints stay.", when=_WRITTEN
+    )
     ckpt_all_instances: bool = option(
         SWITCH, False, "Each worker writes them too, into its folder rank-N.", when=_WRITTEN
     )

@@ -34,6 +34,8 @@ def problems(v: Values) -> Iterator[str]:
         yield "Mixup and cutmix pair the images of a micro-batch. Raise --batch-size to 2 or more."
     if (v["weight_avg_N"] or v["weight_avg_exp"]) and not v["ckpts_per_epoch"]:
         yield "Weight averaging needs checkpoints. Raise --ckpts-per-epoch above 0."
+    if (v["weight_avg_N"] or v["weight_avg_exp"]) and v["keep_ckpts"]:
+        yield "Weight averaging needs the checkpoints that --keep-ckpts would remove. Keep one."
     span, replicas = v["BN_span"], v["replicas"]
     if span & (span - 1) or replicas % span:
         yield f"--BN-span {span} must be a power of 2 that divides the replicas, here {replicas}."

@@ -3,7 +3,6 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tfdist.errors import UsageError
@@ -75,14 +74,14 @@ _DISPLACES = (("epochs", "iterations"), ("base_learning_rate_exponent", "abs_lea
 def resolve(
     typed: Mapping[str, Any],
     launched: int | None = None,
-    run: Path | None = None,
+    run: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Config:
     """Fills in everything around the options on the command line.
 
     Args:
         launched: The number of workers, where a launcher has decided it.
-        run: A run directory whose options hold where no others are given.
+        run: The record of a run, whose options hold where no others are given.
         fixed: Values that the command itself insists on.
     """
     spellings, notices = Spellings(OPTIONS), []

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from tfdist.errors import UsageError
-from tfdist.flags.flagfile import read_text
+from tfdist.files import read_text
 from tfdist.flags.spelling import Spellings
 
 MAX_DEPTH = 64  # of parents

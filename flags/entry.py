@@ -1,6 +1,6 @@
 """Each command's arguments, turned into its options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,12 +30,22 @@ _UNSPLIT = {
 _OF_THAT_RUN = {"replicas": 1, "wandb": False, "log_all_instances": False}
 
 
-def parse(argv: Sequence[str], launched: int | None = None) -> Config:
-    """The options of `tfdist.train`. `launched` is the size of a job that is running already."""
+def parse(
+    argv: Sequence[str], launched: int | None = None, read: Callable[..., Any] | None = None
+) -> Config:
+    """The options of `tfdist.train`.
+
+    Args:
+        launched: The size of a job that is running already.
+        read: Gets a run's record where this process may lack its disk, given the run's path and the
+            options that were typed.
+    """
     helptext.answer(argv, "train", list(TOPICS.values()))
     typed = parser.read(argv, OPTIONS)
-    run = typed.get("restore_path")
-    return resolve(typed, launched, None if run is None else Path(run).expanduser())
+    if typed.get("restore_path") is None:
+        return resolve(typed, launched)
+    run = Path(typed["restore_path"]).expanduser()
+    return resolve(typed, launched, read(run, typed) if read else saved.record(run))
 
 
 def parse_evaluate(argv: Sequence[str], launched: int | None = None) -> tuple[Config, Evaluate]:
@@ -46,7 +56,7 @@ def parse_evaluate(argv: Sequence[str], launched: int | None = None) -> tuple[Co
     typed = {name: value for name, value in typed.items() if name not in own}
     run = run_of(typed["restore_path"]) if "restore_path" in typed else None
     fixed = {n: v for n, v in _OF_THAT_RUN.items() if run and n not in typed} | _UNSPLIT
-    config = resolve(typed, launched, run, fixed)
+    config = resolve(typed, launched, saved.record(run) if run else None, fixed)
     idle = [
         n for topic in (Schedule, Pipeline, Checkpoints) for n in options_of(topic) if n in typed
     ]

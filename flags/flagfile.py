@@ -1,14 +1,12 @@
 """`--flagfile`: flags kept in a text file."""
 
-import codecs
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from tfdist.errors import UsageError
+from tfdist.files import read_text
 
-MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 MAX_WORDS = 10_000
 
@@ -38,23 +36,6 @@ def _expand(argv: Sequence[str], depth: int) -> Iterator[str | None]:
             )
         yield None
         yield from _expand(_words(path), depth + 1)
-
-
-def read_text(path: str, what: str) -> str:
-    """A small text file, as editors on any system save it."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the {what} {path!r}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"The {what} {path!r} is larger than the limit of {MAX_BYTES:,} bytes.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"Line {line} of {path!r} is not UTF-8. Save the file as UTF-8.") from None
 
 
 def _words(path: str) -> list[str]:

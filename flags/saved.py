@@ -1,11 +1,12 @@
 """The options that a run directory holds."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tfdist.errors import UsageError
-from tfdist.flags.flagfile import read_text
+from tfdist.files import read_text
 from tfdist.flags.spelling import Spellings
 
 #: The version of a run directory's layout.
@@ -24,6 +25,9 @@ _PASSING = (
     "init_path",
     "logs_path",
     "distributed",
+    "cpu",
+    "select_ipu",
+    "on_demand",
 )
 
 
@@ -45,11 +49,11 @@ def record(folder: Path) -> dict[str, Any]:
     return values
 
 
-def options(folder: Path, spellings: Spellings) -> dict[str, Any]:
+def options(values: Mapping[str, Any], spellings: Spellings) -> dict[str, Any]:
     found = {}
-    for key, value in record(folder).items():
+    for key, value in values.items():
         spelling = spellings.exact(key)
         if spelling and value is not None and key not in _PASSING:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            found[spelling.name] = spelling.read(text, f"In the record of {folder}, {key}")
+            found[spelling.name] = spelling.read(text, f"In the run's record, {key}")
     return found

@@ -39,7 +39,16 @@ class Workers:
     max_cross_replica_buffer_size: int = option(
         whole(1, 2**40), 10485760, "Gradients are packed into messages of about this many bytes."
     )
-    timeout: float = option(POSITIVE, 600.0, "The longest wait for another worker, in seconds.")
+    timeout: float = option(
+        POSITIVE,
+        600.0,
+        "A worker that gives no sign of life ends the job within this many seconds.",
+    )
+    max_restarts: int = option(
+        whole(0),
+        0,
+        "How often the job may start again from its latest checkpoint, after a failure.",
+    )
     syncs_per_epoch: int = option(
         whole(0), 0, "This many times an epoch, the chief sends all variables to the others."
     )

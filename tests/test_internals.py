@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
+from keras.src.trainers import epoch_iterator
 
 from tests.support import oracle, workers
 from tests.support.oracle import batched, network, sgd, table
@@ -24,6 +25,7 @@ class InternalsTest(workers.TestCase):
         (*internals.REDUCE_LOSS, "values sample_weight mask reduction dtype"),
         (keras.Function, internals.OPERATION_OF_NODE, "self node"),
         (keras.Variable, internals.INITIALIZE, "self initializer"),
+        (epoch_iterator.EpochIterator, internals.BLOCKS, "self"),
         (internals.Trainer, "__init__", "self"),
         (internals.BaseOptimizer, "apply", "self grads trainable_variables"),
         (internals.TFDatasetAdapter, "get_tf_dataset", "self"),

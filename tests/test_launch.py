@@ -95,6 +95,20 @@ class LaunchTest(workers.TestCase):
         self.assertEqual(done.returncode, -9 if number == signal.SIGKILL else 128 + number)
         self.assertNotIn("Traceback", done.stderr)
 
+    def test_a_second_ctrl_c_kills_workers_that_take_long_to_save(self):
+        body = (
+            "from tfdist.launch import notes\n"
+            "signal.signal(signal.SIGTERM, lambda *_: print('saving'))\n"
+            f"notes.tell(saves=True)\n{WAIT}"
+        )
+        with self.launch(body) as job:
+            for expected in ("ready\n", "saving\n"):
+                self.assertEqual([job.stdout.readline()[4:] for _ in range(2)], [expected] * 2)
+                job.send_signal(signal.SIGINT)
+            done = commands.finish(job)
+        self.assertEqual(done.returncode, 130)
+        self.assertIn("Press Ctrl-C again", done.stderr)
+
     def test_the_check_for_ports_can_see_one(self):
         with socket.create_server(("127.0.0.1", 0)):
             self.assertNotEmpty(commands.network_sockets(os.getpid()))
@@ -110,6 +124,10 @@ class LaunchTest(workers.TestCase):
 
     @parameterized.parameters(
         (["--nproc", "0", "setup.py"], "1 to 256 workers"),
+        (["setup.py"], "give --nproc, --hosts"),
+        (["--hosts", "a:2,b:2", "--nproc", "3", "setup.py"], "does not fit the hosts"),
+        (["--hosts", "a", "--interface", "nil0", "setup.py"], "no interface 'nil0', only lo"),
+        (["--hosts", "a", "--rsh", "nil", "setup.py"], "no program 'nil'"),
         (["--nproc", "2"], "name the script"),
         (["--nproc", "2", "missing.py"], "no script 'missing.py'"),
     )

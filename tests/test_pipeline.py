@@ -85,12 +85,16 @@ class PipelineCase(oracle.TestCase):
 
 
 class SchedulesTest(PipelineCase):
-    @parameterized.product(schedule=schedules.NAMES, layout=[(2, 2, 3), (3, 3, 2), (4, 2, 3)])
-    def test_gives_the_weights_of_one_device(self, schedule, layout):
-        size, stages, micro_batches = layout
-        workers.on(size)(SchedulesTest.check)(self, schedule, stages, micro_batches)
+    CASES = tuple(
+        (size, schedule, stages, micro_batches)
+        for schedule in schedules.NAMES
+        for size, stages, micro_batches in ((2, 2, 3), (3, 3, 2), (4, 2, 3))
+    )
 
-    def check(self, schedule, stages, micro_batches):
+    @workers.on_each(
+        *(workers.extra(*CASES) or [case for i, case in enumerate(CASES) if i in (0, 4, 6, 9, 14)])
+    )
+    def test_gives_the_weights_of_one_device(self, schedule, stages, micro_batches):
         """The last batch has one row: fewer micro-batches than stages, and an idle replica."""
         chunks = 2 if schedule == "interleaved" else 1
         micro_batches = stages if schedule == "interleaved" else micro_batches
@@ -205,9 +209,9 @@ class GuaranteesTest(PipelineCase):
 
 
 class CompositionTest(PipelineCase):
-    @workers.on(2, transports=("tensorflow",))
+    @workers.on(3, transports=("tensorflow",))
     def test_the_other_transport(self):
-        self.pipeline = tfdist.PipelineStrategy(2, 3, transport="tensorflow", timeout=120)
+        self.pipeline = tfdist.PipelineStrategy(3, 3, transport="tensorflow", timeout=120)
         with self.pipeline.scope():
             model = oracle.compiled(stack, sgd)
         data = batched(table(10), 8)
@@ -373,14 +377,14 @@ class GraphTest(PipelineCase):
     def test_is_traced_once_for_any_number_of_micro_batches(self):
         def traced(micro_batches):
             calls = []
-            spy = layers.Lambda(lambda x: calls.append(x) or x, lambda shape: shape)
+            spy = layers.Lambda(lambda x: calls.append(x.graph.name) or x, lambda shape: shape)
             model = self.piped((2, micro_batches, "gpipe"), lambda: stack(spy))
             ref = oracle.reference(lambda: stack(layers.Identity()))
             with mock.patch.object(internals, "copy_op", wraps=internals.copy_op) as copy:
                 for each in (model, ref):
                     oracle.fit("model.fit", each, batched(table(70), 32))
             self.assertSameState(model, ref)
-            return len(calls), copy.call_count
+            return calls.count("pipeline"), len(calls), copy.call_count
 
         few = traced(2)
         self.assertEqual(few[0], 1)

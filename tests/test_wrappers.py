@@ -38,10 +38,16 @@ OPTIMIZERS = {
     "Lamb": lambda: keras.optimizers.Lamb(0.1, weight_decay=0.1),
 }
 
-every_row = parameterized.named_parameters(
-    (f"_{wrapper}_{inner}", *WRAPPERS[wrapper], OPTIMIZERS[inner])
-    for wrapper, inner in itertools.product(WRAPPERS, OPTIMIZERS)
-)
+
+def rows(pairs):
+    return parameterized.named_parameters(
+        (f"_{wrapper}_{inner}", *WRAPPERS[wrapper], OPTIMIZERS[inner]) for wrapper, inner in pairs
+    )
+
+
+every_row = rows(PAIRS := list(itertools.product(WRAPPERS, OPTIMIZERS)))
+#: Where tracing makes a row costly: each wrapper once, unless the whole matrix is asked for.
+some_rows = rows(workers.extra(*PAIRS) or zip(WRAPPERS, itertools.cycle(OPTIMIZERS)))
 every_wrapper = parameterized.named_parameters((f"_{name}", *row) for name, row in WRAPPERS.items())
 
 UPDATES = 4
@@ -123,7 +129,7 @@ class WrapperTest(oracle.TestCase):
     def test_alone(self, *row):
         self.check(tf.distribute.get_strategy(), *row)
 
-    @every_row
+    @some_rows
     def test_under_mirrored_strategy(self, *row):
         self.check(oracle.mirrored(), *row, traced=True)
 

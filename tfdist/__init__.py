@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import collectives, optimizers, pipeline
+    from tfdist import callbacks, collectives, optimizers, pipeline
     from tfdist.loop import fit
     from tfdist.strategies import DataParallelStrategy, PipelineStrategy
 
@@ -16,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DataParallelStrategy",
     "PipelineStrategy",
+    "callbacks",
     "collectives",
     "fit",
     "optimizers",

@@ -9,13 +9,16 @@ from collections.abc import Mapping
 from tfdist.errors import UsageError
 
 #: Set by `tfdist.launch` in its workers.
-LAUNCHED = "TFDIST_LAUNCHED"
+LAUNCHED, LOCAL_RANK = "TFDIST_LAUNCHED", "TFDIST_LOCAL_RANK"
+
+#: Likewise, for a job with `--hosts`: this host's name there, and the `--interface` if given.
+HOST, INTERFACE = "TFDIST_HOST", "TFDIST_INTERFACE"
 
 #: The variables in which MPI launchers (MPICH and its kin, Open MPI) give rank and size.
 MPI_VARIABLES = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 _LOCAL_RANK_VARIABLES = (
-    "TFDIST_LOCAL_RANK",
+    LOCAL_RANK,
     "MPI_LOCALRANKID",
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "SLURM_LOCALID",

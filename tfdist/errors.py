@@ -10,11 +10,21 @@ class UsageError(ValueError):
 
 
 class WorkerError(RuntimeError):
-    """Another worker left, did not answer in time, or disagrees with this one."""
+    """Another worker left, or did not answer in time."""
+
+
+class MismatchError(WorkerError):
+    """The workers have different models or options, or make different calls."""
 
 
 class DivergenceError(FloatingPointError):
     """So many updates in a row overflowed that training cannot go on."""
+
+
+def is_sure_to_recur(error: BaseException) -> bool:
+    """Whether the input or the program is at fault, so that a restart would not help."""
+    mistakes = AttributeError, ImportError, NameError, SyntaxError, TypeError
+    return isinstance(error, (UsageError, MismatchError, DivergenceError, *mistakes))
 
 
 def require_count(name: str, value: Any, minimum: int = 1) -> int:

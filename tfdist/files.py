@@ -1,6 +1,8 @@
-"""Writing files so that a reader, or a crash, never finds half of one."""
+"""Reading users' text, and writing so that a reader, or a crash, never finds half of a file."""
 
+import codecs
 import contextlib
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,12 +10,33 @@ from pathlib import Path
 
 from tfdist.errors import UsageError
 
+MAX_TEXT_BYTES = 1 << 20
+
+
+def read_text(path: str, what: str) -> str:
+    """A small text file, as editors on any system save it."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path!r}: {error.strerror}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise UsageError(
+            f"The {what} {path!r} is larger than the limit of {MAX_TEXT_BYTES:,} bytes."
+        )
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"Line {line} of {path!r} is not UTF-8. Save the file as UTF-8.") from None
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden draft beside `path`, and puts it in place once it is on the disk."""
     path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield draft
         _flush(draft)
@@ -32,6 +55,27 @@ def writing(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"Cannot write {place}: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Makes a folder, keeps other jobs out of it, and removes the drafts of one that was killed."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another job is writing {folder}. Stop it, or wait.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        with writing(folder):
+            for draft in folder.glob(".draft-????????.*"):
+                draft.unlink()
+        yield
+    finally:
+        os.close(lock)
 
 
 def _flush(path: Path) -> None:

@@ -52,6 +52,9 @@ REDUCE_LOSS = (loss_module, "reduce_weighted_values")
 #: The epoch at which `BackupAndRestore` has `fit` resume.
 INITIAL_EPOCH = "_initial_epoch"
 
+#: The method with which the iterator of `fit` lists the blocks of steps of one epoch.
+BLOCKS = "_enumerate_iterator"
+
 #: The method with which `ModelCheckpoint` and `BackupAndRestore` write.
 SAVE_MODEL = "_save_model"
 

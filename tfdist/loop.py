@@ -1,7 +1,7 @@
 """`tfdist.fit`: training and evaluation in one graph, with Python only between blocks of steps."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -15,7 +15,10 @@ from tfdist.step import Step
 from tfdist.strategies import DataParallelStrategy
 from tfdist.strategies.adoption import Adoption, adopt, adoption_of
 from tfdist.strategies.callbacks import for_worker
+from tfdist.strategies.course import Course, Position
 from tfdist.strategies.dataset import DistributedDataset
+
+_NO_BATCH = UsageError("`data` gave no batch. If it is a generator, make it repeat.")
 
 
 def fit(
@@ -69,7 +72,9 @@ def fit(
 
     given = keras.tree.flatten(callbacks or [])
     if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given):
-        raise UsageError("`tfdist.fit` cannot resume from BackupAndRestore. Use `model.fit`.")
+        raise UsageError(
+            "`tfdist.fit` has no use for BackupAndRestore. Give it `tfdist.callbacks.Checkpoint`."
+        )
     lengths = [int(initial_step), steps, period, steps_per_call]
     mine = [lengths, bool(given), any(map(_prepares_evaluation, given))]
     everyone = adoption.strategy.transport.share("tfdist.fit", mine)
@@ -85,7 +90,10 @@ def fit(
             own, add_history=True, model=model, verbose=0, epochs=-(-steps // period), steps=period
         )
         run = _Run(model, _Graph(adoption, train, validation), hooks, period, prepared)
-        return run.train(initial_step, _plan(initial_step, steps, period, steps_per_call, watched))
+        with adoption.following(run):
+            return run.train(
+                initial_step, lambda done: _plan(done, steps, period, steps_per_call, watched)
+            )
 
 
 class _Segment(NamedTuple):
@@ -124,6 +132,7 @@ class _Graph:
     ) -> None:
         self.validates = validation is not None
         self._step: Step = adoption.step
+        self._traced, self.window = adoption.traced, self._step.window
         self._train, self._validation = train, validation
         self._train_parts = iter(train)
         self._validation_parts = iter(validation) if validation else None
@@ -133,6 +142,19 @@ class _Graph:
     def prepare(self) -> None:
         """Traces and optimizes the graph, so that the first call takes no longer than others."""
         self([_Segment(0, False)])
+
+    def skip(self, updates: int) -> None:
+        """Reads the batches of so many updates, and trains on none."""
+        parts, train = self._train_parts, self._train
+
+        def turn(done: tf.Tensor, missed: tf.Tensor) -> Any:
+            count = parts.deal_many(bool, self.window)
+            graph.require((count > 0) | ~missed, _NO_BATCH)
+            graph.when(count < self.window, lambda: internals.restart(parts.source, train.source))
+            return done + tf.cast(count > 0, tf.int64), count == 0
+
+        start = tf.constant(0, tf.int64), tf.constant(False)
+        self._traced(lambda: graph.loop(lambda done, _: done < updates, turn, *start))()
 
     def __call__(self, segments: list[_Segment]) -> list[_Outcome]:
         numbers = iter(self._call(tf.constant(np.array(segments, np.int64))).numpy().tolist())
@@ -166,8 +188,7 @@ class _Graph:
         step, endless = self._step, self._train.cardinality == tf.data.INFINITE_CARDINALITY
 
         def restart(misses: tf.Tensor) -> None:
-            error = UsageError("`data` gave no batch. If it is a generator, make it repeat.")
-            graph.require(misses == 0, error)
+            graph.require(misses == 0, _NO_BATCH)
             step.flush()
             internals.restart(self._train_parts.source, self._train.source)
 
@@ -226,12 +247,13 @@ def _clock() -> tf.Tensor:
     )
 
 
-class _Run:
+class _Run(Course):
     """The Python around the graph: callbacks and the history."""
 
     def __init__(
         self, model: keras.Model, run: _Graph, hooks: Any, period: int, prepared: bool
     ) -> None:
+        super().__init__()
         self._model, self._graph, self._hooks = model, run, hooks
         self._period = period
         self._prepared = prepared and run.validates
@@ -241,13 +263,25 @@ class _Run:
         self._first = self._done = 0
         self._logs: dict[str, Any] = {}
 
-    def train(self, first: int, plan: Iterator[list[_Segment]]) -> keras.callbacks.History:
+    @property
+    def position(self) -> Position:
+        epoch, updates = divmod(self._done, self._period)
+        return Position(self._done, epoch, updates * self._graph.window, self._graph.window)
+
+    def resume(self, position: Position, replay: bool) -> None:
+        if replay:
+            self._graph.skip(position.updates - self._done)
+        self._first = self._done = position.updates
+
+    def train(
+        self, first: int, plan: Callable[[int], Iterator[list[_Segment]]]
+    ) -> keras.callbacks.History:
         self._first = self._done = first
         self._model.stop_training = False
         self._hooks.on_train_begin()
         self._model.reset_metrics()
         self._graph.prepare()
-        for segments in plan:
+        for segments in plan(self._done):
             self._call(segments)
             if self._model.stop_training:
                 break

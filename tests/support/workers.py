@@ -34,7 +34,7 @@ from tensorflow.python.framework import random_seed
 
 import tfdist
 from tests.support.commands import ROOT
-from tfdist.transport import mpi
+from tfdist.transport import pacer
 
 _TEST_SECONDS = 240
 _pools = {}
@@ -208,7 +208,7 @@ def serve(address, transport):
     line = connection.Client(address)
     _here["strategy"] = tfdist.DataParallelStrategy(transport, timeout=120)
     spare_the_collector()
-    mpi._SPIN_SECONDS = 0.002  # a worker that waits leaves its core to those that still trace
+    pacer._SPIN_SECONDS = 0.002  # a worker that waits leaves its core to those that still trace
     with contextlib.suppress(EOFError):
         while True:
             module, kind, method, _here["folder"] = json.loads(line.recv_bytes())

@@ -31,14 +31,11 @@ class WorkersTest(TestCase):
         return self.folder / name
 
     @shows("seed")
-    @parameterized.parameters(
-        (2, "mpi", "--batch-size 8 --gradient-accumulation-count 3 --eight-bit-io"),
-        (3, "mpi", "--batch-size 16"),
+    @workers.on_each(
+        (2, "--batch-size 8 --gradient-accumulation-count 3 --eight-bit-io"),
+        *workers.extra((3, "--batch-size 16")),
     )
-    def test_same_answer_on_any_layout(self, size, transport, layout):
-        workers.on(size, transports=[transport])(WorkersTest.same_answer)(self, layout)
-
-    def same_answer(self, layout):
+    def test_same_answer_on_any_layout(self, layout):
         line = f"{SAME} --data-dir {self.written(files.write_cifar, 'cifar')}"
         run = self.train(f"{line} {layout}")
         if self.strategy.is_chief:

@@ -1,4 +1,4 @@
 """Checkpoints: a model's whole training state, in a form that does not depend on the layout.
 
-Only `state` needs TensorFlow.
+Only `state` and `saving` need TensorFlow.
 """

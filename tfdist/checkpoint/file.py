@@ -3,7 +3,7 @@
 Format 1 is a zip archive without compression, which `numpy.load` opens. Zip keeps a CRC-32 of
 each member, and nothing is pickled.
 
-    manifest.json           format, iteration, and the names and dtypes of the weights
+    manifest.json           format, iteration, notes, and the names and dtypes of the weights
     weights/<index>.npy     the model's weights, in order; bfloat16 as its 16 bits
     state/<key>.npy         what else a resume needs: the optimizer's variables and random states
 """
@@ -13,6 +13,7 @@ import io
 import json
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -30,12 +31,17 @@ class DamagedCheckpoint(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A model after `iteration` updates. An average has no `state`."""
+    """A model after `iteration` updates. An average has no `state`.
+
+    Attributes:
+        notes: What the loop that saved it needs to go on, as JSON values.
+    """
 
     iteration: int
     names: list[str]
     weights: list[np.ndarray]
     state: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def require_fit(self, names: list[str], shapes: list[tuple[int, ...]], subject: str) -> None:
         """Refuses weights other than these. Names do not count, as Keras makes some up."""
@@ -60,6 +66,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "names": checkpoint.names,
         "dtypes": [weight.dtype.name for weight in checkpoint.weights],
         "state": list(checkpoint.state),
+        "notes": checkpoint.notes,
     }
     arrays = {f"weights/{index}": weight for index, weight in enumerate(checkpoint.weights)}
     arrays |= {f"state/{key}": value for key, value in checkpoint.state.items()}
@@ -98,4 +105,4 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Checkpoint:
         )
     weights = [array(f"weights/{i}").view(dtype) for i, dtype in enumerate(manifest["dtypes"])]
     state = {key: array(f"state/{key}") for key in manifest["state"]}
-    return Checkpoint(manifest["iteration"], manifest["names"], weights, state)
+    return Checkpoint(manifest["iteration"], manifest["names"], weights, state, manifest["notes"])

@@ -16,8 +16,13 @@ def numbered(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def save(checkpoint: Checkpoint, folder: Path) -> None:
+def save(checkpoint: Checkpoint, folder: Path, keep: int | None = None) -> None:
+    """Once it is on the disk, removes earlier ones until `keep` are left, this one included."""
     file.write(checkpoint, folder / f"ckpt-{checkpoint.iteration}{file.SUFFIX}")
+    earlier = [path for n, path in numbered(folder).items() if n < checkpoint.iteration]
+    for path in earlier[::-1][keep - 1 :] if keep else ():
+        with files.writing(path):
+            path.unlink(missing_ok=True)
     with files.writing(folder / "checkpoint"), files.replacing(folder / "checkpoint") as draft:
         draft.write_text("".join(f"{path.name}\n" for path in numbered(folder).values()))
 

@@ -9,19 +9,20 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.checkpoint.file import Checkpoint
 from tfdist.collectives import moves
-from tfdist.collectives.state import for_rank
+from tfdist.collectives.state import for_rank, reduce_states, states_by_op
 
 
-def capture(model: keras.Model, iteration: int) -> Checkpoint:
+def capture(model: keras.Model, iteration: int, **notes: Any) -> Checkpoint:
     store: dict[str, Any] = {}
     model.optimizer.save_own_variables(store)
     state = {f"optimizer/{key}": np.asarray(value) for key, value in store.items()}
     strategy = model.distribute_strategy
-    for index, seed in enumerate(_seeds(model)):
-        with strategy.stages.uncounted():  # only the stage that draws from it counts it up
-            value = moves.reduce(strategy.stages, tf.convert_to_tensor(seed), "max")
-        state[f"seed/{index}"] = for_rank(seed.name, value, -strategy.replicas.rank).numpy()
-    return Checkpoint(iteration, [w.path for w in model.weights], model.get_weights(), state)
+    if seeds := _seeds(model):
+        with strategy.stages.uncounted(), strategy.replicas.uncounted():
+            # Only the stage that draws from a seed counts it up.
+            mine = moves.reduce(strategy.stages, tf.stack([seed.value for seed in seeds]), "max")
+            state["seeds"] = strategy.replicas.allgather(mine).numpy().reshape(-1, *mine.shape)
+    return Checkpoint(iteration, [w.path for w in model.weights], model.get_weights(), state, notes)
 
 
 def restore_weights(model: keras.Model, checkpoint: Checkpoint, subject: str) -> None:
@@ -38,9 +39,29 @@ def restore(model: keras.Model, checkpoint: Checkpoint, subject: str) -> None:
         if not optimizer.built:
             optimizer.build(model.trainable_variables)
         optimizer.load_own_variables(_section(checkpoint, "optimizer/"))
-    saved = _section(checkpoint, "seed/").values()
-    for seed, value in zip(_seeds(model), saved, strict=False):
-        seed.assign(for_rank(seed.name, tf.constant(value), strategy.replicas.rank))
+    # Each replica's own, or for one that is new, the first one's as it would have had them.
+    saved, rank = checkpoint.state.get("seeds", np.zeros((1, 0))), strategy.replicas.rank
+    source = rank if rank < len(saved) else 0
+    for seed, value in zip(_seeds(model), saved[source], strict=False):
+        seed.assign(for_rank(seed.name, tf.constant(value), rank - source))
+
+
+def capture_metrics(model: keras.Model) -> dict[str, np.ndarray]:
+    """The states behind the logs of the present epoch, over all workers."""
+    among = model.distribute_strategy.replicas
+    with among.uncounted():
+        states = reduce_states(among, model.metrics)
+    return {f"metric/{index}": value.numpy() for index, (_, value) in enumerate(states)}
+
+
+def restore_metrics(model: keras.Model, checkpoint: Checkpoint) -> None:
+    """Other metrics than those that were saved start empty."""
+    saved, states = _section(checkpoint, "metric/").values(), states_by_op(model.metrics)
+    places = [(variable, op) for op, variables in states.items() for variable in variables]
+    if [value.shape for value in saved] == [tuple(variable.shape) for variable, _ in places]:
+        is_first = model.distribute_strategy.replicas.rank == 0
+        for (variable, op), value in zip(places, saved, strict=True):
+            variable.assign(value if is_first or op != "sum" else np.zeros_like(value))
 
 
 def from_chief(strategy: Any, checkpoint: Checkpoint | None) -> Checkpoint:
@@ -49,13 +70,19 @@ def from_chief(strategy: Any, checkpoint: Checkpoint | None) -> Checkpoint:
     arrays = [*checkpoint.weights, *checkpoint.state.values()] if checkpoint else []
     if checkpoint:
         specs = [(array.shape, array.dtype.name) for array in arrays]
-        outline = checkpoint.iteration, checkpoint.names, list(checkpoint.state), specs
-    iteration, names, keys, specs = among.share("the reading of a checkpoint", outline)[0]
+        outline = (
+            checkpoint.iteration,
+            checkpoint.names,
+            list(checkpoint.state),
+            specs,
+            checkpoint.notes,
+        )
+    iteration, names, keys, specs, notes = among.share("the reading of a checkpoint", outline)[0]
     arrays = arrays or [np.zeros(shape, dtype) for shape, dtype in specs]
     with among.uncounted():
         arrays = [np.asarray(moves.broadcast(among, tf.constant(array))) for array in arrays]
     state = dict(zip(keys, arrays[len(names) :], strict=True))
-    return Checkpoint(iteration, names, arrays[: len(names)], state)
+    return Checkpoint(iteration, names, arrays[: len(names)], state, notes)
 
 
 def _seeds(model: keras.Model) -> list[Any]:

@@ -77,11 +77,8 @@ def for_rank(name: str | None, value: tf.Tensor, rank: int) -> tf.Tensor:
 
 def reduce_states(among: Transport, metrics: Sequence[keras.Metric]) -> list[tuple[Any, tf.Tensor]]:
     """Each variable of the metrics, with its value over all workers."""
-    by_op: dict[str, list[Any]] = {}
-    for variable, op in _reductions(metrics).values():
-        by_op.setdefault(op, []).append(variable)
     states = []
-    for op, variables in by_op.items():
+    for op, variables in states_by_op(metrics).items():
         # In float64 all states share one message, and counts stay exact.
         values = [tf.cast(variable, tf.float64) for variable in variables]
         if op == "only_first_replica":
@@ -90,6 +87,13 @@ def reduce_states(among: Transport, metrics: Sequence[keras.Metric]) -> list[tup
             totals = moves.fused(values, functools.partial(moves.reduce, among, op=op))
         states += [(v, tf.cast(total, v.dtype)) for v, total in zip(variables, totals, strict=True)]
     return states
+
+
+def states_by_op(metrics: Sequence[keras.Metric]) -> dict[str, list[Any]]:
+    by_op: dict[str, list[Any]] = {}
+    for variable, op in _reductions(metrics).values():
+        by_op.setdefault(op, []).append(variable)
+    return by_op
 
 
 def _reductions(metrics: Sequence[keras.Metric]) -> dict[int, tuple[Any, str]]:

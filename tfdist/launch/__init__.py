@@ -1,1 +1,1 @@
-"""Starts the workers of a job on this host, and sees that none outlives it."""
+"""Starts the workers of a job, sees that none outlives it, and starts it again if asked to."""

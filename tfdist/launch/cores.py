@@ -1,8 +1,21 @@
 """Shares this host's cores among its workers."""
 
+import contextlib
 import math
 import os
 from pathlib import Path
+
+
+def take_share(rank: int, workers: int) -> dict[str, str]:
+    """Pins this process, and so its children. Returns their `thread_variables`."""
+    cores = available()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, share(cores, rank, workers))
+        # A thread that is woken need not displace its waker: that costs switches on one core, and
+        # makes the tuner of tf.data miss its signal to stop.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return thread_variables(len(cores), workers)
 
 
 def available() -> list[int]:

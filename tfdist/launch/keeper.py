@@ -1,61 +1,170 @@
-"""Stands between `mpiexec` and one worker. Run as a script, with the standard library alone.
+"""Stands between `mpiexec` and one worker.
 
-`mpiexec.gforker` opens no network port, but it exits with 0 when a worker is killed, mixes the
-workers' output and splits their arguments at a colon. So it starts keepers instead. A keeper
-takes its worker's command and output pipes from the launcher over a Unix socket, reports the
-worker's process id and exit status, and kills the worker when the launcher hangs up or dies.
+MPI's launchers split arguments at a colon, mix the workers' output, and do not say reliably which
+worker failed. So they start keepers instead. A keeper finds its worker's command in an `Order`, and
+reports all that happens as lines of JSON: over a Unix socket on the launcher's own host, and else
+through its standard output, which `mpiexec` forwards. It passes SIGTERM on, and kills the worker on
+SIGQUIT or when the launcher is gone.
 """
 
+import base64
 import contextlib
+import ctypes
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
-import threading
+import zlib
+from typing import IO, Any, NamedTuple
+
+from tfdist import cluster
+from tfdist.errors import UsageError
+from tfdist.launch import cores, notes
+from tfdist.launch.output import Lines
+
+ORDER = "TFDIST_ORDER"
+
+STOP, KILL = signal.SIGTERM, signal.SIGQUIT
+
+_LONGEST_ORDER = 100_000  # Linux allows one environment variable 128 KiB
+_CHUNK = 1 << 16
 
 
-def keep(address: str) -> None:
-    launcher = socket.socket(socket.AF_UNIX)
-    launcher.connect(address)
-    rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
-    launcher.sendall(f"{rank}\n".encode())
-    _, (stdout, stderr), _, _ = socket.recv_fds(launcher, 1, 2)
-    order = json.loads(launcher.makefile("rb").readline())
-    os.set_inheritable(stdout, False)
-    os.set_inheritable(stderr, False)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, order["cores"])
-        # A thread that is woken need not displace its waker: that costs switches on one core, and
-        # makes the tuner of tf.data miss its signal to stop.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    worker = subprocess.Popen(
-        order["command"],
-        env={**os.environ, **order["env"]},
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
-        stderr=stderr,
-        close_fds=False,  # the worker inherits the connection to mpiexec
-        start_new_session=True,
-    )
-    os.close(stdout)
-    os.close(stderr)
+class Order(NamedTuple):
+    """What all keepers of a job are told.
 
-    def report() -> None:
-        with contextlib.suppress(OSError):
-            launcher.sendall(f"{worker.pid}\n".encode())
-            launcher.sendall(f"{worker.wait()}\n".encode())
+    Attributes:
+        hosts: The name of each rank's host.
+        door: The launcher's socket, if all are on its host.
+        chief_speaks: Rank 0 writes straight to the launcher's output, which comes through `door`.
+    """
 
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        launcher.recv(1)  # returns when the launcher is done, or dead
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait(timeout=30)
+    command: list[str]
+    hosts: list[str]
+    door: str | None = None
+    chief_speaks: bool = False
+
+    def encoded(self) -> str:
+        text = base64.b64encode(zlib.compress(json.dumps(self).encode())).decode()
+        if len(text) > _LONGEST_ORDER:
+            raise UsageError("The arguments are too long (about 75 kB at most). Use a file.")
+        return text
+
+    @classmethod
+    def decoded(cls, text: str) -> "Order":
+        return cls(*json.loads(zlib.decompress(base64.b64decode(text))))
+
+
+def die_with_parent() -> None:
+    """For a new process: Linux kills it when the one that started it ends, however that ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(signal.SIGKILL))
+
+
+def signal_group(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+class Keeper:
+    def __init__(self, order: Order) -> None:
+        self._order, self._rank = order, cluster.detect().rank
+        self._line: IO[bytes] = sys.stdout.buffer
+        self._launcher: list[socket.socket] = []
+        self._streams: list[int] = []
+        if order.door:
+            self._launcher = [launcher := socket.socket(socket.AF_UNIX)]
+            launcher.connect(order.door)
+            self._line = launcher.makefile("wb")
+            self._streams = socket.recv_fds(launcher, 1, 2)[1]
+        self._pipes: dict[int, str] = {}
+        self._notes = Lines()
+
+    def keep(self) -> None:
+        signals, lifeline = _signals_as_bytes(), [line.fileno() for line in self._launcher]
+        worker = self._start()
+        try:
+            self._report(started=os.getpid())
+            while worker.poll() is None:
+                for ready in select.select([*self._pipes, signals, *lifeline], [], [])[0]:
+                    if ready in self._pipes:
+                        self._relay(ready)
+                    elif ready != signals or KILL in (numbers := os.read(signals, _CHUNK)):
+                        signal_group(worker.pid, signal.SIGKILL)
+                    elif STOP in numbers:
+                        signal_group(worker.pid, signal.SIGTERM)
+                        signal_group(worker.pid, signal.SIGCONT)
+        finally:
+            signal_group(worker.pid, signal.SIGKILL)
+        while ready_pipes := select.select(list(self._pipes), [], [], 0)[0]:
+            self._relay(ready_pipes[0])
+        self._report(exited=worker.returncode)
+        for launcher in self._launcher:  # `mpiexec.gforker` ends the job with its first keeper
+            launcher.recv(1)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        hosts, rank = self._order.hosts, self._rank
+        local_rank, neighbours = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+        threads = cores.take_share(local_rank, neighbours)
+        ends = [self._pipe(name) for name in ("notes", "stdout", "stderr")]
+        for stream in self._streams:
+            os.set_inheritable(stream, False)
+        os.set_inheritable(ends[0], True)
+        stdout, stderr = self._streams if self._order.chief_speaks and rank == 0 else ends[1:]
+        ours = {
+            cluster.LAUNCHED: "1",
+            cluster.LOCAL_RANK: str(local_rank),
+            notes.PIPE: f"{ends[0]}:{os.fstat(ends[0]).st_ino}",
+        } | ({} if self._order.door else {cluster.HOST: hosts[rank]})
+        worker = subprocess.Popen(
+            self._order.command,
+            env={"PYTHONUNBUFFERED": "1", **threads, **os.environ, **ours},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            close_fds=False,  # the worker inherits the connection to mpiexec
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        for end in (*ends, *self._streams):
+            os.close(end)
+        return worker
+
+    def _pipe(self, name: str) -> int:
+        ours, theirs = os.pipe()
+        self._pipes[ours] = name
+        return theirs
+
+    def _relay(self, pipe: int) -> None:
+        name, chunk = self._pipes[pipe], os.read(pipe, _CHUNK)
+        if not chunk:
+            del self._pipes[pipe]
+        elif name == "notes":
+            for line in self._notes.add(chunk):
+                self._report(**json.loads(line))
+        else:
+            self._report(**{name: chunk.decode("latin-1")})
+
+    def _report(self, **event: Any) -> None:
+        self._line.write(json.dumps({"rank": self._rank, **event}).encode() + b"\n")
+        self._line.flush()
+
+
+def _signals_as_bytes() -> int:
+    """A pipe with the number of each signal that comes. Hydra tells of failures with SIGUSR1."""
+    ours, theirs = os.pipe()
+    os.set_blocking(theirs, False)
+    signal.set_wakeup_fd(theirs)
+    for number in (STOP, KILL, signal.SIGCHLD, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return ours
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1])
+    with contextlib.suppress(ConnectionError):  # the launcher is gone
+        Keeper(Order.decoded(os.environ.pop(ORDER))).keep()
+    os._exit(0)

@@ -1,34 +1,29 @@
-"""Relays a worker's output, line by line, behind its rank."""
+"""Writes the workers' output."""
 
-import asyncio
 import os
-from typing import BinaryIO
+from typing import IO, Any
 
 _LONGEST_LINE = 1 << 20
 
 
-async def relay(pipe: int, destination: BinaryIO, tag: bytes) -> None:
-    """Copies `pipe` until it closes. Only whole lines are written, so that ranks never mix."""
-    reader = asyncio.StreamReader()
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(pipe, "rb")
-    )
-    rest = b""
-    try:
-        while chunk := await reader.read(1 << 16):
-            *lines, rest = (rest + chunk).split(b"\n")
-            if len(rest) > _LONGEST_LINE:
-                lines, rest = [*lines, rest], b""
-            _write(destination, b"".join(tag + line + b"\n" for line in lines))
-    finally:
-        transport.close()
-        if rest:
-            _write(destination, tag + rest + b"\n")
+class Lines:
+    """Cuts a stream of bytes into whole lines, so that those of two workers never mix."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def add(self, chunk: bytes) -> list[bytes]:
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        return lines + (self.end() if len(self._rest) > _LONGEST_LINE else [])
+
+    def end(self) -> list[bytes]:
+        rest, self._rest = self._rest, b""
+        return [rest] if rest else []
 
 
-def _write(destination: BinaryIO, text: bytes) -> None:
+def write(stream: IO[Any], text: str | bytes) -> None:
     try:
-        destination.write(text)
-        destination.flush()
+        stream.write(text)
+        stream.flush()
     except BrokenPipeError:  # the reader left, as `head` does; that need not end the job
-        os.dup2(os.open(os.devnull, os.O_WRONLY), destination.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

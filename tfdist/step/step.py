@@ -43,6 +43,11 @@ class Step:
         self._marks = {id(v): graph.scratch(v.value) for v in self._journaled}
 
     @property
+    def window(self) -> int:
+        """The batches in an update."""
+        return self._windows[0][0].steps if self._windows else 1
+
+    @property
     def is_between_updates(self) -> Any:
         return not self._windows or self._windows[0][0].micro_step == 0
 

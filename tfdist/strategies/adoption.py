@@ -4,9 +4,10 @@ An adopted model stays an instance of its own class, and saves as one. A few of 
 shadowed by attributes of the instance.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ from tfdist.overrides import override
 from tfdist.step import Step
 from tfdist.step.meter import Meter
 from tfdist.strategies import agreement, callbacks, predicting
+from tfdist.strategies.course import Course, KerasCourse
 from tfdist.strategies.dataset import DistributedDataset, DistributedIterator
 from tfdist.strategies.saving import Saver
 
@@ -34,12 +36,17 @@ def adoption_of(model: keras.Model) -> "Adoption | None":
 
 
 class Adoption:
-    """The bond between a model and a strategy."""
+    """The bond between a model and a strategy.
+
+    Attributes:
+        course: The call of `model.fit` or `tfdist.fit` that is under way, if there is one.
+    """
 
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         self.model = model
         self.strategy = strategy
         self.saver = Saver(model, strategy)
+        self.course: Course | None = None
         self._step: Step | None = None
         self._built_for: set[bool] = set()  # training, evaluation or both
         self._running: str | None = None
@@ -110,6 +117,11 @@ class Adoption:
             function = tf.function(function, signature, autograph=False, reduce_retracing=True)
         return graph.plain_errors()(function)
 
+    @contextlib.contextmanager
+    def following(self, course: Course) -> Iterator[None]:
+        with override(self, "course", course), course:
+            yield
+
     def _stock(self, name: str) -> Callable[..., Any]:
         return functools.partial(getattr(type(self.model), name), self.model)
 
@@ -134,7 +146,9 @@ class Adoption:
         if not self.strategy.is_chief:
             call["verbose"] = 0
         limits = [call.get(key) for key in ("steps", "steps_per_epoch", "validation_steps")]
+        course = KerasCourse(self, call.get("initial_epoch", 0)) if name == "fit" else None
         with (
+            self.following(course) if course is not None else contextlib.nullcontext(),
             callbacks.for_worker(self, call.get("callbacks")) as call["callbacks"],
             override(self, "_running", name),
             override(self.model, "steps_per_execution", _block(self.model, limits)),
@@ -145,6 +159,8 @@ class Adoption:
         # Keras would read a batch, which a generator then lacks.
         batch = _as_tensors(data_batch) if iterator is None else internals.input_spec(iterator)
         self.build(batch, training=self._running != "evaluate")
+        if self._running == "fit" and iterator is not None and isinstance(self.course, KerasCourse):
+            self.course.input = iterator
 
     def _make_train_function(self, force: bool = False) -> None:
         if force or self.model.train_function is None:
@@ -157,11 +173,7 @@ class Adoption:
     def _function(self, step: Callable[[Batch], None], meter: Meter) -> Callable[[Any], Any]:
         @self.traced
         def on_iterator(iterator: DistributedIterator, limit: tf.Tensor) -> Any:
-            def turn(done: tf.Tensor, _: tf.Tensor) -> Any:
-                present = iterator.deal(step)
-                return done + tf.cast(present, tf.int32), present
-
-            done, _ = graph.loop(lambda n, more: more & (n < limit), turn, 0, tf.constant(True))
+            done = iterator.deal_many(step, limit)
             return done, meter.read()
 
         @self.traced
@@ -175,8 +187,10 @@ class Adoption:
             if not isinstance(iterator, DistributedIterator):  # from a `*_on_batch` method
                 return on_batch(_as_tensors(next(iterator)))
             done, logs = on_iterator(iterator, constant(self.model.steps_per_execution))
-            if not done.numpy():
+            if not (count := int(done.numpy())):
                 raise StopIteration
+            if self._running == "fit" and isinstance(self.course, KerasCourse):
+                self.course.advance(count)
             return logs
 
         return function
@@ -190,6 +204,8 @@ class Adoption:
             return self.step.testing.read(keep=True)
         if not self.model.stop_training:  # a later `fit` may go on where this one stops
             self._flush()
+        if isinstance(self.course, KerasCourse):
+            self.course.end_epoch()
         return self.step.training.read(keep=True)
 
     def _reset_metrics(self) -> None:

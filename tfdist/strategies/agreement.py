@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.collectives import moves
 from tfdist.collectives.state import for_rank
-from tfdist.errors import UsageError, WorkerError
+from tfdist.errors import MismatchError, UsageError
 from tfdist.optimizers.wrapper import wrappers
 from tfdist.pipeline import placement
 from tfdist.transport import Transport
@@ -24,7 +24,7 @@ def require_same(among: Transport, topic: str, facts: Sequence[str]) -> None:
     for rank, theirs in enumerate(others, start=1):
         for ours, other in itertools.zip_longest(first, theirs, fillvalue="nothing more"):
             if ours != other:
-                raise WorkerError(
+                raise MismatchError(
                     f"The workers differ at {topic}: rank 0 has {ours}, but rank {rank} has "
                     f"{other}. Every worker must run the same program with the same options."
                 )
@@ -85,6 +85,7 @@ def synchronize(strategy: Any, model: keras.Model) -> None:
         for wrapper in wrappers(optimizer)
         for name in wrapper.SETTINGS
     ]
+    facts += _settings(getattr(optimizer, "inner_optimizer", optimizer))
     facts += [
         f"{_describe(v)}, {'trainable' if v.trainable else 'not trainable'}" for v in variables
     ]
@@ -101,6 +102,8 @@ def _equalize(among: Transport, variables: Sequence[Any], replica: int) -> None:
 
     def checksum(variable: Any) -> int:
         as_on_chief = for_rank(variable.name, tf.convert_to_tensor(variable), -replica)
+        if variable.name == internals.SEED_STATE:  # a worker may have drawn more than another
+            as_on_chief = as_on_chief[0]
         return zlib.crc32(np.asarray(as_on_chief).tobytes())
 
     everyone = among.share("the comparison of weights", [checksum(v) for v in variables])
@@ -108,6 +111,16 @@ def _equalize(among: Transport, variables: Sequence[Any], replica: int) -> None:
         if len(set(checksums)) > 1:
             value = moves.broadcast(among, tf.convert_to_tensor(variable))
             variable.assign(for_rank(variable.name, value, replica))
+
+
+def _settings(optimizer: Any) -> list[str]:
+    """A plain optimizer's numbers and switches. Its rate, a variable, gets the chief's value."""
+    given = sorted(vars(optimizer).items()) if optimizer else []
+    return [
+        f"{type(optimizer).__name__}({name}={value})"
+        for name, value in given
+        if isinstance(value, int | float | None) and not name.startswith("_") and name != "built"
+    ]
 
 
 def _describe(value: Any) -> str:

@@ -105,6 +105,16 @@ class DistributedIterator(tf.distribute.DistributedIterator, internals.Composite
     def deal(self, use: Callable[[Batch], Any]) -> tf.Tensor:
         return self.dealer.deal(self.source, use)
 
+    def deal_many(self, use: Callable[[Batch], Any], limit: Any) -> tf.Tensor:
+        """Deals until `limit` or the end, and returns how many batches that were."""
+
+        def turn(done: tf.Tensor, _: tf.Tensor) -> Any:
+            present = self.deal(use)
+            return done + tf.cast(present, tf.int32), present
+
+        start = tf.constant(0), tf.constant(True)
+        return graph.loop(lambda done, more: more & (done < limit), turn, *start)[0]
+
     def peek(self) -> tuple[tf.Tensor, Callable[[], Batch]]:
         return self.dealer.peek(self.source)
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 
+from tfdist import files
 from tfdist.optimizers.wrapper import wrappers
 
 
@@ -42,7 +41,7 @@ class Saver:
         with self._whole():
             if not (local and one_file) or (not overwrite and os.path.exists(filepath)):
                 return stock(self._model, filepath, overwrite, *args, **kwargs)
-            with _replacing(Path(filepath)) as draft:
+            with files.replacing(Path(filepath)) as draft:
                 return stock(self._model, draft, True, **kwargs)
 
     def join(self) -> None:
@@ -55,14 +54,3 @@ class Saver:
         optimizer = getattr(self._model, "optimizer", None)
         variables = [*self._model.weights, *(optimizer.variables if optimizer else ())]
         return self._strategy.whole(variables, "saving")
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

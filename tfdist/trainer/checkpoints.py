@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from tfdist.checkpoint import average, file, folder, state
 from tfdist.checkpoint.file import Checkpoint
+from tfdist.checkpoint.saving import Saving
 from tfdist.trainer.callbacks import Counting
 from tfdist.trainer.job import Job
+from tfdist.trainer.progress import Progress
 from tfdist.trainer.reports import Reporters
 
 
@@ -15,34 +17,36 @@ class Saver(Counting):
     """Saves before the next call, so that no checkpoint is newer than the rows of the logs.
 
     Args:
-        place: Where this worker writes, if it does.
+        is_due: Whether the first call is preceded by a checkpoint.
     """
 
     def __init__(
-        self, job: Job, iteration: int, place: Path | None, reporters: Reporters, is_new: bool
+        self, job: Job, saving: Saving, progress: Progress, reporters: Reporters, is_due: bool
     ) -> None:
-        super().__init__(job, iteration)
-        self._place, self._reporters, self._is_due = place, reporters, is_new
+        super().__init__(job, progress.iteration)
+        self._saving, self._progress, self._reporters = saving, progress, reporters
+        self._is_due = is_due
 
     def after_call(self, logs: Any) -> None:
         self._is_due = self.plan.saves(self.before, self.iteration)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.on_train_end()
+        self._saving.step(self.iteration, self._is_due, self._capture)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._is_due:
-            checkpoint, self._is_due = state.capture(self.model, self.iteration), False
-            if self._place:
-                folder.save(checkpoint, self._place)
-                self._reporters.note(f"Saved ckpt-{self.iteration}.")
+            self._saving.save(self._capture)
+
+    def _capture(self) -> Checkpoint:
+        self._reporters.note(f"Saving ckpt-{self.iteration}.")
+        return state.capture(self.model, self.iteration, progress=self._progress.notes())
 
 
-def load(job: Job, checkpoint: Checkpoint | None, path: Any, whole: bool = False) -> int:
-    """Gives every worker the chief's checkpoint, and returns its iteration."""
+def load(job: Job, checkpoint: Checkpoint | None, path: Any, whole: bool = False) -> Checkpoint:
+    """Gives every worker the chief's checkpoint, and returns it."""
     checkpoint = state.from_chief(job.strategy, checkpoint)
     (state.restore if whole else state.restore_weights)(job.model, checkpoint, str(path))
-    return checkpoint.iteration
+    return checkpoint
 
 
 class Average(NamedTuple):

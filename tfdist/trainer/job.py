@@ -12,10 +12,25 @@ import tensorflow as tf
 from tfdist import files, graph, models
 from tfdist.data import ImageSet
 from tfdist.flags import Config
+from tfdist.flags.option import spelt
+from tfdist.strategies import agreement
 from tfdist.trainer import feed, network, objective, optimisers
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.schedules import LearningRate
+
+_OF_ONE_WORKER = (
+    "config_path",
+    "data_dir",
+    "data_slice_idx",
+    "init_path",
+    "log_dir",
+    "logs_path",
+    "restore_path",
+    "pipeline_num_parallel",
+    "prefetch_depth",
+    "no_dataset_cache",
+)
 
 
 class Job:
@@ -32,6 +47,9 @@ class Job:
         if self.layout.problem:
             self.layout.check(network.build(config, description))
         self.strategy = self.layout.strategy()
+        agreement.require_same(
+            self.strategy.transport, "the options", _shared_facts(config, images)
+        )
         self.seed = self.from_chief("the seed", secrets.randbits(31) if seed is None else seed)
         if config.training.seed is not None:
             keras.utils.set_random_seed(config.training.seed)
@@ -127,6 +145,17 @@ class Job:
     def _ahead(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         depth = self.config.data.prefetch_depth
         return batches.prefetch(depth) if depth else batches
+
+
+def _shared_facts(config: Config, images: ImageSet) -> list[str]:
+    """What the workers must agree on."""
+    own = {*_OF_ONE_WORKER, *vars(config.device)}
+    options = [f"{spelt(n)} {value}" for n, value in config.values().items() if n not in own]
+    return [
+        *options,
+        f"{len(images.train):,} training images",
+        f"{images.description.classes} classes",
+    ]
 
 
 def _joined(*batch: Any) -> Any:

@@ -28,26 +28,44 @@ class Progress(Counting):
     """Runs on every worker, of which most have no reporters.
 
     Args:
-        seconds: The time that a resumed run has trained before.
+        earlier: The `notes` of the checkpoint from which a run is resumed.
 
     Attributes:
         last_training: The latest row of its kind, if any.
         last_validation: Likewise.
     """
 
-    def __init__(self, job: Job, iteration: int, reporters: Reporters, seconds: float) -> None:
+    def __init__(
+        self, job: Job, iteration: int, reporters: Reporters, earlier: dict[str, Any] | None
+    ) -> None:
         super().__init__(job, iteration)
-        self._reporters, self._earlier_seconds = reporters, seconds
+        self._reporters = reporters
+        self._earlier = earlier or {"seconds": 0.0, "bytes": 0, "recent": []}
+        self._bytes_before = job.strategy.bytes_sent if earlier else 0
         self._rate = tf.function(job.rate, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
-        self._recent: collections.deque[_Call] = collections.deque()  # about an epoch of them
+        self._recent = collections.deque(
+            _Call(*call) for call in self._earlier["recent"]
+        )  # an epoch
         self._applied = int(job.model.optimizer.iterations)
         self._created = time.perf_counter()
         self._start = 0.0
         self._at_last_row = iteration, 0.0  # the updates, and the seconds spent training
         self.last_training: TrainingRow | None = None
         self.last_validation: ValidationRow | None = None
+
+    def notes(self) -> dict[str, Any]:
+        """What a resumed run needs for its rows to go on as if it had never stopped."""
+        elapsed = time.perf_counter() - self._start if self._start else 0.0
+        return {
+            "seconds": self._earlier["seconds"] + elapsed,
+            "bytes": self._bytes_sent(),
+            "recent": list(self._recent),
+        }
+
+    def _bytes_sent(self) -> int:
+        return self._earlier["bytes"] + self.job.strategy.bytes_sent - self._bytes_before
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.on_train_end()
@@ -100,10 +118,10 @@ class Progress(Counting):
             train_acc_avg=accuracy_avg,
             it_time=it_time,
             img_per_sec=self.plan.total_batch_size / it_time,
-            total_time=self._earlier_seconds + elapsed,
+            total_time=self._earlier["seconds"] + elapsed,
             loss_scale=float(self.model.optimizer.scale),
             skipped_steps=self.iteration - self._applied,
-            bytes_sent=self.job.strategy.bytes_sent,
+            bytes_sent=self._bytes_sent(),
         )
 
     def on_test_end(self, logs: Any = None) -> None:

@@ -1,12 +1,14 @@
 """Trains a job from its start to its saved model."""
 
 import contextlib
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import tfdist
 from tfdist import files
+from tfdist.checkpoint.saving import Saving
 from tfdist.errors import DivergenceError
 from tfdist.trainer import callbacks, checkpoints
 from tfdist.trainer.job import Job
@@ -18,23 +20,30 @@ from tfdist.trainer.start import Start
 
 
 def train(job: Job, start: Start, command_line: str) -> None:
-    config, resumed_at = job.config, None
-    if start.path:
-        resumes = config.sources.restore_path is not None
-        iteration = checkpoints.load(job, start.checkpoint, start.path, whole=resumes)
-        resumed_at = iteration if resumes else None
+    config, earlier = job.config, None
+    mine = start.resumed_at, start.path and str(start.path), start.is_whole
+    resumed_at, path, is_whole = job.from_chief("the start of the run", mine)
+    if path:
+        notes = checkpoints.load(job, start.checkpoint, path, is_whole).notes
+        earlier = notes["progress"] if is_whole else None
+        start.checkpoint = None  # or it would take memory for the whole run
     with Reporters() as reporters, contextlib.ExitStack() as stack:
         reporting = Reporting(job, reporters, command_line, resumed_at)
         description = job.images.description
         reporters.log(summary.settings(config, description, job.plan, job.network, reporting.run))
         if job.strategy.is_chief:
             stages.report(job.layout, job.network, reporters, reporting.run)
-        if start.path:
-            reporters.log(f"{'Starting' if resumed_at is None else 'Resuming'} from {start.path}.")
+        if path:
+            reporters.log(f"{'Resuming' if is_whole else 'Starting'} from {path}.")
         place = reporting.home
         if place is None and (config.checkpoints.weight_avg_N or config.checkpoints.weight_avg_exp):
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        progress = _fit(job, resumed_at, reporting, reporters, place)
+        progress = Progress(job, resumed_at or 0, reporters, earlier)
+        with _saving(job, place, reporting.run) as saving:
+            is_due = not is_whole and job.plan.iterations_per_checkpoint > 0
+            saver = checkpoints.Saver(job, saving, progress, reporters, is_due)
+            saves = place is not None and not config.training.compile_only
+            _fit(job, progress.iteration, [saver, progress] if saves else [progress])
         if config.training.compile_only:
             return
         _save_results(job, reporting)
@@ -44,23 +53,20 @@ def train(job: Job, start: Start, command_line: str) -> None:
         )
 
 
-def _fit(
-    job: Job, resumed_at: int | None, reporting: Reporting, reporters: Reporters, place: Path | None
-) -> Progress:
-    config, plan, first = job.config, job.plan, resumed_at or 0
-    rows = reporting.directory.earlier_training if reporting.directory else []
-    progress = Progress(job, first, reporters, rows[-1].total_time if rows else 0.0)
-    hooks: list[Any] = [progress]
+def _saving(job: Job, place: Path | None, run: Path | None) -> Saving:
+    options = job.config.checkpoints
+    writes = job.strategy.is_chief or options.ckpt_all_instances
+    command = shlex.join(["python", "-m", "tfdist.train", "--restore-path", str(run)])
+    resume = f"To resume: {command}" if run else None
+    return Saving(job.model, place if writes else None, options.keep_ckpts or None, resume)
+
+
+def _fit(job: Job, first: int, hooks: list[Any]) -> None:
+    config, plan = job.config, job.plan
     if plan.iterations_per_sync:
         hooks.append(callbacks.Sync(job, first))
     if config.training.identical_replica_seeding:
         hooks.append(callbacks.SameNoise())
-    if place and plan.iterations_per_checkpoint and not config.training.compile_only:
-        writes = job.strategy.is_chief or config.checkpoints.ckpt_all_instances
-        saver = checkpoints.Saver(
-            job, first, place if writes else None, reporters, resumed_at is None
-        )
-        hooks.insert(0, saver)
     try:
         tfdist.fit(
             job.model,
@@ -79,7 +85,6 @@ def _fit(
             f"Update {int(job.model.optimizer.iterations) + 1} had inf or NaN in its gradient, and "
             "--fp-exceptions is on. Lower the learning rate or --loss-scaling."
         ) from None
-    return progress
 
 
 def _save_results(job: Job, reporting: Reporting) -> None:

@@ -26,7 +26,7 @@ def evaluate(
             name, iteration = "random", 0
             if path:
                 checkpoint = file.read(path) if job.strategy.is_chief else None
-                name, iteration = path.stem, checkpoints.load(job, checkpoint, path)
+                name, iteration = path.stem, checkpoints.load(job, checkpoint, path).iteration
             epoch, rows = iteration * epochs_an_update, job.images.description.validation_size
             iteration = iteration if name == "random" or name.startswith("ckpt-") else -1
             for _ in range(options.repeat):

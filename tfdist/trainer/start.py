@@ -2,44 +2,86 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
+from tfdist import cluster
 from tfdist.checkpoint import file, folder
 from tfdist.checkpoint.file import Checkpoint
+from tfdist.control import mpi
 from tfdist.errors import UsageError
 from tfdist.flags import Config, saved
+from tfdist.flags.config import OPTIONS, resolve
+from tfdist.flags.device import Device
+from tfdist.flags.option import options_of
+from tfdist.launch import notes
+from tfdist.trainer import devices
 from tfdist.trainer.plan import Plan
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Start:
-    """A fresh start, a resume, or a new run from given weights.
+    """A fresh start, a resume, or a new run from given weights. Only the chief's is filled in.
 
     Attributes:
         seed: That of the order of the examples, if it is settled.
-        checkpoint: Only the chief reads it.
+        resumed_at: The iteration from which the run directory goes on, if it is not new.
+        is_whole: Whether all of `checkpoint` is restored, and not only its weights.
     """
 
     seed: int | None
+    resumed_at: int | None = None
     path: Path | None = None
     checkpoint: Checkpoint | None = None
+    is_whole: bool = False
     notices: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, config: Config, plan: Plan, is_chief: bool) -> "Start":
-        seed, resumed = config.training.seed, config.sources.restore_path
-        source = resumed or config.checkpoints.init_path
+    def of(cls, config: Config, plan: Plan) -> "Start":
+        seed, init_path = config.training.seed, config.checkpoints.init_path
+        if (run := run_to_resume(config)) is None:
+            return cls._from_weights(seed, None, init_path)
+        record = saved.record(run) if (run / saved.FIRST).exists() else {}
+        seed = record.get("data_seed") if seed is None else seed
+        is_unfinished = notes.recall("run") or not (run / "model.keras").exists()
+        if is_unfinished and not folder.numbered(run):  # it ended before its first checkpoint
+            return cls._from_weights(seed, 0, init_path or record.get("init_path"))
+        path, checkpoint, damaged = folder.latest(run)
+        _require_continuation(config, plan, record["total_batch_size"], checkpoint.iteration)
+        return cls(seed, checkpoint.iteration, path, checkpoint, True, (*damaged,))
+
+    @classmethod
+    def _from_weights(cls, seed: int | None, resumed_at: int | None, source: str | None) -> "Start":
+        notices = ("The run has no checkpoint yet, so it begins again.",) * (resumed_at is not None)
         if source is None:
-            return cls(seed)
-        path = Path(source).expanduser()
-        if not is_chief:
-            return cls(seed, path)
-        if not path.is_dir():
-            return cls(seed, folder.named(path), file.read(folder.named(path)))
-        record = saved.record(path) if resumed else {}
-        path, checkpoint, damaged = folder.latest(path)
-        if resumed:
-            _require_continuation(config, plan, record["total_batch_size"], checkpoint.iteration)
-        return cls(record.get("data_seed") if seed is None else seed, path, checkpoint, (*damaged,))
+            return cls(seed, resumed_at, notices=notices)
+        if (path := Path(source).expanduser()).is_dir():
+            path, checkpoint, damaged = folder.latest(path)
+            return cls(seed, resumed_at, path, checkpoint, notices=(*notices, *damaged))
+        path = folder.named(path)
+        return cls(seed, resumed_at, path, file.read(path), notices=notices)
+
+
+def run_to_resume(config: Config) -> Path | None:
+    """That of `--restore-path`, or the one that this job had before the launcher restarted it."""
+    run = config.sources.restore_path or notes.recall("run")
+    return Path(run).expanduser() if run else None
+
+
+def chiefs_record(run: Path, typed: dict[str, Any]) -> dict[str, Any]:
+    """A run's record on every worker, of which only the chief needs the disk."""
+    place, timeout = cluster.detect(), typed.get("timeout", OPTIONS["timeout"].default)
+    if place.size == 1:
+        return saved.record(run)
+    if place.addresses:  # without MPI, workers meet only through TensorFlow
+        devices.start(resolve({n: v for n, v in typed.items() if n in options_of(Device)}), place)
+        from tfdist import transport
+
+        control = transport.connect("tensorflow", timeout).control
+    else:
+        control = mpi.join(place, timeout)
+    assert control
+    record = saved.record(run) if place.rank == 0 else None
+    return control.share("the options of the run", record, range(place.size), timeout)[0]
 
 
 def _require_continuation(config: Config, plan: Plan, batch: int, iteration: int) -> None:

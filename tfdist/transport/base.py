@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import graph
+from tfdist.control.channel import Control
 from tfdist.errors import UsageError
 from tfdist.overrides import override
 from tfdist.transport import parcels
-from tfdist.transport.control import Control
 
 
 class Transport:
@@ -127,12 +127,17 @@ class Transport:
         """For the job and all its groups."""
         for group in self._groups.values():
             group.timeout = seconds
+        if self.control:
+            self.control.watch.timeout = seconds
 
     def share(self, topic: str, value: Any = None, timeout: float | None = None) -> list[Any]:
-        """Every member's JSON `value`, over the control channel. `topic` names it in errors."""
+        """Every member's JSON `value`, over the control channel. `topic` names it in errors.
+
+        A `timeout` that is given here holds even while the others are at work.
+        """
         if self.control is None or self.size == 1:
             return [value]
-        return self.control.share(topic, value, self.members, timeout or self.timeout)
+        return self.control.share(topic, value, self.members, timeout or self.timeout, not timeout)
 
     def group(self, members: Sequence[int]) -> Self:
         """The transport among some of the job's ranks, all of which ask for it together."""

@@ -5,8 +5,9 @@ import functools
 import tensorflow as tf
 
 from tfdist import cluster, internals
+from tfdist.control import mpi
 from tfdist.errors import UsageError, require_positive
-from tfdist.transport import mpi_world, tensorflow_world
+from tfdist.transport import tensorflow_world
 from tfdist.transport.base import Transport
 from tfdist.transport.mpi import MpiTransport
 from tfdist.transport.tensorflow import TensorFlowTransport
@@ -15,7 +16,6 @@ DEFAULT_TIMEOUT = 600.0
 
 _NAMES = ("auto", "mpi", "tensorflow")
 _connected: dict[str, Transport] = {}
-_mpi: list[mpi_world.World] = []
 
 
 def connect(name: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> Transport:
@@ -75,10 +75,14 @@ def _open(name: str, place: cluster.Cluster, timeout: float) -> Transport:
             'This job was described by TF_CONFIG or a plain `srun`, which `transport="mpi"` cannot '
             'join. Leave the transport at "auto", or start the job with an MPI launcher.'
         )
-    if not place.addresses and not _mpi:
-        _mpi.append(mpi_world.World(place, timeout))
+    if place.addresses:
+        return TensorFlowTransport(
+            tensorflow_world.World(place.rank, place.addresses, timeout), timeout
+        )
+    world = mpi.join(place, timeout)
     if name == "mpi":
-        return MpiTransport(_mpi[0], timeout)
-    addresses = place.addresses or tensorflow_world.choose_addresses(_mpi[0], place.size, timeout)
-    world = tensorflow_world.World(place.rank, addresses, timeout)
-    return TensorFlowTransport(world, place.size, timeout)
+        return MpiTransport(world, timeout)
+    addresses = tensorflow_world.choose_addresses(world, timeout)
+    tensorflow_world.start_server(place.rank, addresses, timeout)
+    world.lingers = True  # the chief's server serves the others
+    return TensorFlowTransport(world, timeout)

@@ -1,20 +1,19 @@
 """The `mpi` transport: non-blocking MPI calls, made from the graph through Python."""
 
-import os
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.errors import WorkerError
+from tfdist.control.channel import LEAVING_SECONDS
+from tfdist.control.mpi import World
+from tfdist.errors import MismatchError, WorkerError
 from tfdist.transport.base import Transport, on_host
 from tfdist.transport.mpi_courier import Courier
-from tfdist.transport.mpi_world import World
-
-_SPIN_SECONDS = 1.0  # a longer wait stops occupying its core
-_PATIENCE_SECONDS = 2.0  # before a wait asks whether a worker has left
+from tfdist.transport.pacer import Pacer
 
 
 class MpiTransport(Transport):
@@ -28,6 +27,7 @@ class MpiTransport(Transport):
         self._comm = mpi.COMM_WORLD.Dup()
         self._key = "job"
         self._courier = Courier(mpi, self._comm)
+        self._pacer = Pacer()
         self._abandoned: list[Any] = []
 
     def _join(self) -> None:
@@ -39,7 +39,8 @@ class MpiTransport(Transport):
     def _allreduce(self, values: tf.Tensor, op: str) -> tf.Tensor:
         def allreduce(mine: np.ndarray) -> np.ndarray:
             total = np.empty_like(mine)
-            self._complete(self._comm.Iallreduce(mine, total, self._ops[op]), "an all-reduce")
+            what = f"an all-reduce ({op}) of {mine.size:,} {mine.dtype}"
+            self._complete(what, self._comm.Iallreduce, mine, total, self._ops[op])
             return total
 
         return on_host(allreduce, [values], values.dtype)
@@ -47,7 +48,8 @@ class MpiTransport(Transport):
     def _broadcast(self, data: tf.Tensor, root: int) -> tf.Tensor:
         def broadcast(mine: np.ndarray) -> np.ndarray:
             buffer = mine if self.rank == root else np.empty_like(mine)
-            self._complete(self._comm.Ibcast(buffer, root), "a broadcast")
+            what = f"a broadcast of {mine.size:,} bytes from rank {self.members[root]}"
+            self._complete(what, self._comm.Ibcast, buffer, root)
             return buffer
 
         return on_host(broadcast, [data], tf.uint8)
@@ -55,7 +57,8 @@ class MpiTransport(Transport):
     def _allgather(self, data: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         def allgather(mine: np.ndarray, counts: np.ndarray) -> np.ndarray:
             joined = np.empty(counts.sum(), np.uint8)
-            self._complete(self._comm.Iallgatherv(mine, [joined, counts.tolist()]), "an all-gather")
+            what = f"an all-gather of {joined.size:,} bytes"
+            self._complete(what, self._comm.Iallgatherv, mine, [joined, counts.tolist()])
             return joined
 
         return on_host(allgather, [data, counts], tf.uint8)
@@ -63,7 +66,9 @@ class MpiTransport(Transport):
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
         def alltoall(mine: np.ndarray) -> np.ndarray:
             theirs = np.empty_like(mine)
-            self._complete(self._comm.Ialltoall(mine, theirs), "an all-to-all")
+            self._complete(
+                f"an all-to-all of {mine.size:,} bytes", self._comm.Ialltoall, mine, theirs
+            )
             return theirs
 
         return on_host(alltoall, [data], tf.uint8)
@@ -83,7 +88,21 @@ class MpiTransport(Transport):
         )
         return self._courier.take((peer, tag))
 
-    def _complete(self, request: Any, what: str) -> None:
+    def _complete(self, what: str, start: Callable[..., Any], *arguments: Any) -> None:
+        """Makes a collective call, and compares it with the other members' while it runs."""
+        digest = zlib.crc32(what.encode())
+        extremes = np.array([digest, -digest])
+        check = self._comm.Iallreduce(self._world.mpi.IN_PLACE, extremes, self._ops["max"])
+        request = start(*arguments)
+        self._wait(check.Test, what, self._deserters)
+        if extremes.sum():
+            self._abandoned.append(request)
+            calls = self.share("the comparison of calls", what)
+            other = next(index for index, call in enumerate(calls) if call != calls[0])
+            raise MismatchError(
+                f"Rank {self.members[0]} makes {calls[0]} where rank {self.members[other]} makes "
+                f"{calls[other]}. Every worker must make the same calls in the same order."
+            )
         self._wait(request.Test, what, self._deserters)
         self._world.completed[self._key] += 1
 
@@ -98,20 +117,17 @@ class MpiTransport(Transport):
     def _wait(
         self, is_done: Callable[[], bool], what: str, deserters: Callable[[], list[int]]
     ) -> None:
-        start = time.monotonic()
-        while not is_done():
-            waited = time.monotonic() - start
-            if waited < min(_SPIN_SECONDS, self.timeout):
-                os.sched_yield()  # workers may outnumber the cores
-                continue
-            time.sleep(1e-4)
-            if waited > _PATIENCE_SECONDS and (gone := deserters()):
-                self._fail(is_done, f"Rank {gone[0]} exited while others waited for {what}.")
-            if waited > self.timeout:
-                self._fail(
-                    is_done, f"No answer to {what} within the timeout of {self.timeout:g} s."
-                )
-
-    def _fail(self, is_done: Callable[[], bool], cause: str) -> None:
-        self._abandoned.append(is_done)  # MPI may still write to its request's buffers
-        raise WorkerError(f"{cause} Every worker must make the same calls in the same order.")
+        if is_done():
+            return
+        start, watch = time.monotonic(), self._world.watch
+        with watch.waiting(what):
+            while not is_done():
+                self._pacer.pause(waited := time.monotonic() - start)
+                if waited > LEAVING_SECONDS and (gone := deserters()):
+                    cause = f"Rank {gone[0]} exited while others waited for {what}."
+                elif watch.is_overdue(waited, self.timeout):
+                    cause = watch.no_answer(self.timeout)
+                else:
+                    continue
+                self._abandoned.append(is_done)  # MPI may still write to its request's buffers
+                raise WorkerError(cause)

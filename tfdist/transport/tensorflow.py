@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist import internals
+from tfdist import graph, internals
+from tfdist.control.channel import Control
+from tfdist.control.watch import PATIENCE
 from tfdist.errors import WorkerError
 from tfdist.transport.base import Transport
-from tfdist.transport.control import Control
 
 _MERGE_OPS = {"sum": "Add", "min": "Min", "max": "Max", "product": "Mul"}
+_NAMES = {
+    "collective_reduce_v2": "an all-reduce",
+    "collective_gather_v2": "an all-gather",
+    "collective_all_to_all_v2": "an all-to-all",
+} | {theirs: ours for ours, theirs in _MERGE_OPS.items()}
 _LARGEST_KEY = 2**31 - 1
 
 
@@ -23,8 +30,13 @@ class TensorFlowTransport(Transport):
 
     name = "tensorflow"
 
-    def __init__(self, control: Control, size: int, timeout: float) -> None:
-        super().__init__(control.rank, size, timeout, control)
+    def __init__(self, control: Control, timeout: float) -> None:
+        super().__init__(control.rank, control.size, timeout, control)
+        self._watch = control.watch
+        self._calls: dict[int, str] = {}  # what each key stands for
+        with tf.init_scope(), tf.device("CPU:0"):
+            self._latest = graph.scratch([0, 0, 0], tf.int64)  # starts and ends so far, key, size
+        self._watch.in_graph = self._open_call
         on_gpu = bool(tf.config.list_logical_devices("GPU"))
         self._device, self._hint = ("GPU:0", "nccl") if on_gpu else ("CPU:0", "ring")
         self._lanes: dict[Any, concurrent.futures.Executor] = {}
@@ -75,13 +87,15 @@ class TensorFlowTransport(Transport):
         self._inbox[self.members, peer, tag].extend(arrivals)
 
     def _take(self, peer: int, tag: int) -> np.ndarray:
-        try:
-            return self._inbox[self.members, peer, tag].popleft().result(self.timeout)
-        except (TimeoutError, tf.errors.OpError) as error:
-            raise WorkerError(
-                f"No message came from rank {self.members[peer]}, with a timeout of "
-                f"{self.timeout:g} s. {error}"
-            ) from None
+        arrival, start = self._inbox[self.members, peer, tag].popleft(), time.monotonic()
+        what = f"a message from rank {self.members[peer]}"
+        with self._watch.waiting(what):
+            while not concurrent.futures.wait([arrival], 0.1).done:
+                if self._watch.is_overdue(time.monotonic() - start, self.timeout):
+                    raise WorkerError(self._watch.no_answer(self.timeout))
+        if error := arrival.exception():
+            raise WorkerError(f"The wait for {what} failed: {error}")
+        return arrival.result()
 
     def _transfer(self, words: np.ndarray | None, source: int, target: int, tag: int) -> Any:
         pair = self.members[source], self.members[target]
@@ -126,6 +140,18 @@ class TensorFlowTransport(Transport):
         # NCCL deadlocks when threads start their transfers in different orders on two workers.
         device, hint = ("CPU:0", "ring") if on_cpu else (self._device, self._hint)
 
+        def noted(mine: tf.Tensor) -> tf.Tensor:
+            """The op runs without Python, so a variable tells the watch what it waits for."""
+            count = self._latest[0]
+            start = self._latest.assign(
+                [count + 1, base, tf.size(mine, tf.int64)], read_value=False
+            )
+            with tf.control_dependencies([] if start is None else [start]):
+                result = collective(mine)
+            with tf.control_dependencies([result]):
+                self._latest.assign([count + 2, 0, 0], read_value=False)
+            return result
+
         def collective(mine: tf.Tensor) -> tf.Tensor:
             instance = tf.cast((tf.size(mine, tf.int64) + base) % _LARGEST_KEY, tf.int32)
             with tf.device(device):
@@ -135,15 +161,25 @@ class TensorFlowTransport(Transport):
                     group_key=_key(members, device),
                     instance_key=instance,
                     communication_hint=hint,
-                    timeout_seconds=self.timeout,
+                    timeout_seconds=(PATIENCE + 1) * self.timeout,  # the watch comes first
                     **options,
                 )
 
         # The ops of two workers meet only if they are in the same turn of loops with the same
         # names. In a function of its own, an op is in no loop.
-        if not tf.executing_eagerly():
-            return internals.out_of_line(lambda mine: tf.stop_gradient(collective(mine)))(tensor)
-        return collective(tensor)
+        if on_cpu:
+            return collective(tensor)
+        how = f" ({_NAMES[options['merge_op']]})" if "merge_op" in options else ""
+        self._calls[base] = (
+            f"{_NAMES.get(op.__name__, 'a broadcast')}{how} of {{:,}} {tensor.dtype.name}"
+        )
+        if tf.executing_eagerly():
+            return noted(tensor)
+        return internals.out_of_line(lambda mine: tf.stop_gradient(noted(mine)))(tensor)
+
+    def _open_call(self) -> tuple[int, str] | None:
+        count, key, size = self._latest.numpy().tolist()
+        return (count, self._calls[key].format(size)) if key in self._calls else None
 
     def _in_member_order(self, rows: tf.Tensor) -> tf.Tensor:
         """TensorFlow orders a group by the job's ranks."""

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist import cluster, data, flags
+from tfdist import cluster, data, errors, flags
+from tfdist.control import watch
 from tfdist.errors import DivergenceError, UsageError, WorkerError
 from tfdist.flags import Config
-from tfdist.launch.job import REFUSED, run_job
+from tfdist.launch import notes
+from tfdist.launch.job import run_job
 
 #: How long another worker leaves it to the chief to report an error that they probably share.
 _DEFERENCE_SECONDS = 10
@@ -50,10 +52,12 @@ def launched() -> int | None:
 def start_workers(name: str, argv: Sequence[str], config: Config) -> int | None:
     """Runs the command on its workers and returns their status, unless this process is to work."""
     workers = config.workers.replicas * config.pipeline.shards
+    restarts = config.workers.max_restarts
     if config.workers.distributed:
         _join_tf_config()
-    elif workers > 1 and launched() is None:
-        return run_job([sys.executable, "-m", f"tfdist.{name}", *argv], workers, chief_speaks=True)
+    elif (workers > 1 or restarts) and launched() is None:
+        command = [sys.executable, "-m", f"tfdist.{name}", *argv]
+        return run_job(command, workers, max_restarts=restarts, chief_speaks=True)
     return None
 
 
@@ -103,12 +107,15 @@ def _place() -> cluster.Cluster:
 
 
 def _fail(error: Exception, place: cluster.Cluster) -> int:
-    """Reports once: if the chief fails too, the launcher ends the others while they wait."""
-    if place.rank > 0:
+    """Reports once, also where all workers have the same error."""
+    status = notes.REFUSED if isinstance(error, UsageError) else 1
+    is_final = errors.is_sure_to_recur(error)
+    if place.size == 1:
+        print(f"tfdist: {error}", file=sys.stderr, flush=True)
+        notes.tell(final=is_final)
+        return status
+    if place.rank > 0 and cluster.LAUNCHED not in os.environ:
         time.sleep(_DEFERENCE_SECONDS)
-    print(f"tfdist: {error}", file=sys.stderr, flush=True)
-    status = REFUSED if isinstance(error, UsageError) else 1
-    if place.size > 1:
-        sys.stdout.flush()
-        os._exit(status)  # a clean exit would wait for the other workers
-    return status
+    watch.fail(f"rank {place.rank}: {error}" if place.rank else str(error), status, is_final)
+    sys.stdout.flush()
+    os._exit(status)  # a clean exit would wait for the other workers

@@ -1,23 +1,23 @@
 """`python -m tfdist.train`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tfdist import cluster, flags
 from tfdist.flags import Config
+from tfdist.launch import notes
 from tfdist.trainer import devices
 from tfdist.trainer.commands import shell
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.reports import extras
 from tfdist.trainer.reports.run_directory import RunDirectory
-from tfdist.trainer.start import Start
+from tfdist.trainer.start import Start, chiefs_record, run_to_resume
 
 
 @shell.command
 def main(argv: Sequence[str]) -> int:
-    config, line = (
-        _in_its_run(flags.parse(argv, shell.launched())),
-        shell.command_line("train", argv),
-    )
+    config = _in_its_run(flags.parse(argv, shell.launched(), chiefs_record))
+    line = shell.command_line("train", argv)
     if config.sources.dry_run:
         return _dry_run(config, line)
     if config.logs.mlperf_logging:
@@ -29,9 +29,11 @@ def main(argv: Sequence[str]) -> int:
 
     place, images = cluster.detect(), shell.load(config)
     plan = Plan.of(config, len(images.train))
-    start = Start.of(config, plan, place.rank == 0)
-    if place.rank == 0 and not (config.sources.restore_path or config.data.dataset_benchmark):
+    start = Start.of(config, plan) if place.rank == 0 else Start(None)
+    if place.rank == 0 and start.resumed_at is None and not config.data.dataset_benchmark:
         RunDirectory.check(config)
+    if config.workers.max_restarts not in (0, notes.recall("max_restarts")):
+        config = config.changed("--max-restarts has no effect: under a launcher, that decides.")
     config = devices.start(config.changed(*images.notices, *start.notices), place)
     from tfdist.trainer import run, trials
     from tfdist.trainer.job import Job
@@ -46,13 +48,12 @@ def main(argv: Sequence[str]) -> int:
 
 def _in_its_run(config: Config) -> Config:
     """A resumed run goes on in its own directory."""
-    run, other = config.sources.restore_path, config.logs.logs_path
+    run, other = run_to_resume(config), config.logs.logs_path
     if run is None or config.logs.no_logs:
         return config
-    notices = ["--logs-path has no effect: a resumed run keeps its own."] * (
-        other not in (None, run)
-    )
-    return config.changed(*notices, logs_path=run)
+    is_other = other is not None and Path(other).expanduser() != run
+    notices = ["--logs-path has no effect: a resumed run keeps its own."] * is_other
+    return config.changed(*notices, logs_path=str(run))
 
 
 def _dry_run(config: Config, line: str) -> int:

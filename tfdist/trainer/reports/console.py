@@ -1,6 +1,5 @@
 """The run on screen: a live display on a terminal, and plain lines in a pipe."""
 
-import os
 import sys
 
 import rich.console
@@ -8,6 +7,7 @@ import rich.live
 import rich.progress
 import rich.text
 
+from tfdist.launch import output
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.reports.reporter import Reporter
 from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
@@ -52,10 +52,7 @@ class Console(Reporter):
         if self._live:
             self._live.console.print(text)
             return
-        try:
-            print(text, flush=True)
-        except BrokenPipeError:  # the reader left, as `head` does; the run directory goes on
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        output.write(sys.stdout, text + "\n")
 
     def note(self, text: str) -> None:
         if not self._live:

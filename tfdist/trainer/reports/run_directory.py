@@ -1,8 +1,8 @@
 """The folder that holds one run's results, and never another's."""
 
+import contextlib
 import csv
 import dataclasses
-import fcntl
 import json
 import os
 from collections.abc import Iterable
@@ -28,29 +28,24 @@ class RunDirectory(Reporter):
             they will be written again.
 
     Attributes:
-        earlier_training: The rows that a resumed run had written before.
-        earlier_validation: Likewise.
+        earlier_validation: The rows that a resumed run had written before.
     """
 
     def __init__(
         self, path: Path, arguments: dict[str, Any], resumed_at: int | None = None
     ) -> None:
         self.path = path
-        with files.writing(path):
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            self._claim(is_new=resumed_at is None)
-            last = -1 if resumed_at is None else resumed_at
-            self.earlier_training = self._keep_rows(TrainingRow, last)
-            self.earlier_validation = self._keep_rows(ValidationRow, last)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(files.holding(path))
+            if resumed_at is None:
+                _require_unused(path)
+            is_first = resumed_at is None or not (path / saved.FIRST).exists()
             versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
-            self.write_json(
-                saved.FIRST if resumed_at is None else saved.RESUMED, arguments | versions
-            )
-        except BaseException:
-            self.close(failed=True)
-            raise
+            self.write_json(saved.FIRST if is_first else saved.RESUMED, arguments | versions)
+            last = -1 if resumed_at is None else resumed_at
+            self._keep_rows(TrainingRow, last)
+            self.earlier_validation = self._keep_rows(ValidationRow, last)
+            self._hold = stack.pop_all()
 
     @staticmethod
     def check(config: Config) -> None:
@@ -77,21 +72,11 @@ class RunDirectory(Reporter):
         self._report(row)
 
     def close(self, failed: bool) -> None:
-        os.close(self._lock)
+        self._hold.close()
 
     def write_json(self, name: str, value: Any) -> None:
         with files.writing(self.path / name), files.replacing(self.path / name) as draft:
             draft.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
-
-    def _claim(self, is_new: bool) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another job is writing {self.path}. Stop it, or wait.") from None
-        except OSError:  # some network file systems have no locks
-            pass
-        if is_new:
-            _require_unused(self.path)
 
     def _keep_rows(self, kind: Any, last: int) -> list[Any]:
         rows = [row for row in tables.read(self.path, kind) if row.iteration <= last]

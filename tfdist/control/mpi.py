@@ -15,11 +15,21 @@ from typing import Any
 import mpi4py
 
 from tfdist import cluster
+from tfdist.control.channel import Control
+from tfdist.control.watchdog import killed_after
 from tfdist.errors import UsageError
-from tfdist.transport.control import Control
-from tfdist.transport.watchdog import killed_after
+from tfdist.launch import notes
 
 _LEFT = "left"
+_joined: list["World"] = []
+
+
+def join(place: cluster.Cluster, timeout: float) -> "World":
+    """Starts MPI, once in a process. The latest `timeout` holds."""
+    if not _joined:
+        _joined.append(World(place, timeout))
+    _joined[0].watch.timeout = timeout
+    return _joined[0]
 
 
 class World(Control):
@@ -28,10 +38,11 @@ class World(Control):
     Attributes:
         mpi: The `mpi4py.MPI` module.
         completed: How many collectives this worker has finished, by group.
+        lingers: Whether this worker stays until all others have left too.
     """
 
     def __init__(self, place: cluster.Cluster, timeout: float) -> None:
-        super().__init__(place.rank)
+        super().__init__(place.rank, place.size, timeout)
         self.mpi, ours = _start(timeout)
         self.completed: dict[str, int] = collections.defaultdict(int)
         size = self.mpi.COMM_WORLD.size
@@ -46,15 +57,24 @@ class World(Control):
         self._inbox: dict[tuple[int, str], collections.deque[str]]
         self._inbox = collections.defaultdict(collections.deque)
         self._sending: list[Any] = []
+        # Other launchers end the job when a worker exits unfinalized. Ours reads exit statuses,
+        # and MPI_Finalize would hold back a failing one for as long as any worker runs. But across
+        # hosts, a connection that closes early can lose what is under way.
+        self.lingers = cluster.LAUNCHED not in os.environ or cluster.HOST in os.environ
         self._comm.Barrier()
         _unlink_shared_memory()
+        if self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
+            self.watch.start()
+            # MPI calls this first of all if the program finalizes it.
+            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self.watch.leave(last=False))
+            self.mpi.COMM_SELF.Set_attr(key, True)
         atexit.register(self._leave, ours)
 
     def post(self, peer: int, topic: str, text: str) -> None:
-        request = self._comm.Isend(json.dumps([topic, text]).encode(), peer)
         with self._lock:
-            self._sending.append(request)
-        self._collect()
+            self._collect()
+            if not self._inbox[peer, _LEFT] or self.lingers:
+                self._sending.append(self._comm.Isend(json.dumps([topic, text]).encode(), peer))
 
     def poll(self, peer: int, topic: str) -> str | None:
         with self._lock:
@@ -90,13 +110,12 @@ class World(Control):
     def _leave(self, ours: bool) -> None:
         # After an uncaught exception the exit status ends the job, and must not wait for anyone.
         if self.mpi.Is_finalized() or hasattr(sys, "last_value"):
-            return
+            return self.watch.leave(last=False)
         for peer in set(range(self._comm.size)) - {self.rank}:
             self.post(peer, _LEFT, json.dumps(self.completed))
         self.drain(time.monotonic() + 1)
-        # Other launchers end the job when a worker exits unfinalized. Ours reads exit statuses,
-        # and MPI_Finalize would hold back a failing one for as long as any worker runs.
-        if ours and cluster.LAUNCHED not in os.environ:
+        self.watch.leave(last=self.lingers)
+        if ours and self.lingers:
             self.mpi.Finalize()
 
 
@@ -106,9 +125,10 @@ def _start(timeout: float) -> tuple[Any, bool]:
         mpi4py.rc(initialize=False, finalize=False)
     from mpi4py import MPI
 
+    grace = 5 * notes.tell(joins=timeout)  # our launcher can say who is missing
     if MPI.Is_initialized():
         return MPI, False
-    with killed_after(timeout, f"Not all of the MPI workers started within {timeout:g} s."):
+    with killed_after(timeout + grace, f"Not all of the MPI workers started within {timeout:g} s."):
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     return MPI, True
 

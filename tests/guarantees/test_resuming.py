@@ -1,0 +1,153 @@
+"""E3 and E4, through `tfdist.callbacks.Checkpoint`."""
+
+import errno
+import os
+import signal
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfdist
+from tests.support import oracle, workers
+from tests.support.workers import extra
+from tfdist import cluster, files
+from tfdist.callbacks import Checkpoint
+from tfdist.checkpoint import file, folder
+from tfdist.errors import UsageError
+from tfdist.optimizers import Accumulate, LossScale
+
+UPDATES, EPOCHS = 5, 4  # each epoch has 9 batches, so its last window is short
+
+
+class At(keras.callbacks.Callback):
+    """Acts once, before the update that follows so many."""
+
+    def __init__(self, updates, action):
+        super().__init__()
+        self._updates, self._action = updates, action
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if int(self.model.optimizer.iterations) == self._updates:
+            self._updates = None
+            self._action()
+
+
+def data():
+    """Seeded shuffling and augmentation, both of which keep a state."""
+    noise = tf.random.Generator.from_seed(2)
+    rows = tf.data.Dataset.from_tensor_slices(oracle.table(52)).shuffle(52, seed=1).batch(6)
+    return rows.map(lambda x, y: (x + noise.normal(tf.shape(x)), y))
+
+
+def noisy():
+    return oracle.network(keras.layers.Dropout(0.3), keras.layers.BatchNormalization())
+
+
+def wrapped():
+    return LossScale(Accumulate(oracle.sgd(), 2), growth_interval=3)
+
+
+LAYOUTS = {
+    "replicas": (lambda: tfdist.DataParallelStrategy(timeout=120), wrapped),
+    "stages": (lambda: tfdist.PipelineStrategy(2, 2, timeout=120), wrapped),
+}
+
+
+class ResumingTest(oracle.TestCase):
+    def model(self, layout, build=noisy, **options):
+        strategy, optimizer = LAYOUTS[layout]
+        with strategy().scope():
+            return oracle.compiled(build, optimizer, metrics=["accuracy"], **options)
+
+    def fit(self, loop, model, *callbacks):
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        options = {"steps_per_call": 1} if loop == "tfdist.fit" else {}
+        callbacks = [*callbacks, halving]
+        return oracle.fit(
+            loop, model, data(), updates=UPDATES, epochs=EPOCHS, callbacks=callbacks, **options
+        )
+
+    def place(self):
+        """Only the chief has the disk."""
+        return self.folder / "run" if self.rank == 0 else "/proc/nowhere"
+
+    def saved(self):
+        self.everyones("the chief is done")
+        return list(folder.numbered(self.folder / "run"))
+
+    @workers.on_each(
+        (2, "replicas", "model.fit"),
+        (2, "stages", "tfdist.fit"),
+        *extra((3, "replicas", "tfdist.fit"), (2, "stages", "model.fit")),
+    )
+    def test_e3_resuming_is_exact(self, layout, loop):
+        undisturbed, resumed = self.model(layout), self.model(layout)
+        history = self.fit(loop, undisturbed, Checkpoint(self.place(), every=7))
+        self.assertEqual(self.saved(), [7, 14, 20])
+        end = file.read(self.folder / "run/ckpt-20.npz")
+        if self.everyones("all have read it") and self.rank == 0:  # as if killed at any later point
+            (self.folder / "run/ckpt-20.npz").rename(
+                self.folder / "run/.draft-01234567.ckpt-20.npz"
+            )
+            os.truncate(self.folder / "run/ckpt-14.npz", 900)
+        rest = self.fit(loop, resumed, Checkpoint(self.place(), every=7, keep=2))
+        self.assertEqual(self.saved(), [14, 20])
+        again = file.read(self.folder / "run/ckpt-20.npz")
+        self.assertIdentical([again.weights, again.state], [end.weights, end.state])
+        self.assertSame(rest, {name: values[1:] for name, values in history.items()})
+        self.assertEmpty(list(self.folder.glob("run/.draft*")))
+
+    @workers.on_each((2, "stages"), *extra((2, "replicas"), (3, "replicas")))
+    def test_e4_a_job_that_one_worker_stops_goes_on_in_another_layout(self, layout):
+        stop = At(7, lambda: self.rank == 1 and signal.raise_signal(signal.SIGTERM))
+        with self.assertRaises(SystemExit) as stopped, mock.patch("tfdist.launch.notes.tell"):
+            self.fit(
+                "model.fit", self.model(layout, oracle.network), stop, Checkpoint(self.place())
+            )
+        self.assertEqual((stopped.exception.code, self.saved()), (143, [5, 7]))
+        self.assertEqual(signal.getsignal(signal.SIGTERM), signal.SIG_DFL)
+        if self.everyones("all have looked") and self.rank == 0:
+            with mock.patch.object(cluster, "detect", cluster.Cluster):
+                alone = self.model("replicas", oracle.network, run_eagerly=True)
+                self.fit("model.fit", alone, Checkpoint(self.place()))
+            whole, batches = oracle.reference(), data()
+            for _ in range(EPOCHS):
+                whole.optimizer.learning_rate = whole.optimizer.learning_rate / 2
+                for x, y in batches.rebatch(12):
+                    whole.train_on_batch(x, y)
+            self.assertSameState(alone, whole)
+
+    @workers.on(1)
+    def test_arrays_blocks_and_a_full_disk(self):
+        def fit(*callbacks):
+            model = self.model("replicas", oracle.network, steps_per_execution=2)
+            keras.utils.set_random_seed(3)
+            model.fit(*oracle.table(24), batch_size=4, epochs=3, verbose=0, callbacks=callbacks)
+            return model.get_weights()
+
+        write, full = np.save, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fills = At(5, lambda: self.enter_context(mock.patch.object(np, "save", side_effect=full)))
+        waits = At(5, lambda: saver._saving.wait())
+        saver = Checkpoint(self.place(), every=4)
+        with self.assertRaisesRegex(UsageError, "Cannot write .*ckpt-8.npz: No space left"):
+            fit(waits, fills, saver)
+        self.assertCountEqual(os.listdir(self.place()), [".lock", "checkpoint", "ckpt-4.npz"])
+        with mock.patch.object(np, "save", write):
+            self.assertIdentical(fit(Checkpoint(self.place())), fit())
+
+    @workers.on(1)
+    def test_refusals(self):
+        def fit(model):
+            model.fit(*oracle.table(4), verbose=0, callbacks=[Checkpoint(self.place())])
+
+        with self.assertRaisesRegex(UsageError, "one of tfdist's strategies"):
+            fit(oracle.reference())
+        fit(model := self.model("replicas", oracle.network, run_eagerly=True))
+        with files.holding(self.place()), self.assertRaisesRegex(UsageError, "Another job"):
+            fit(model)
+        with self.assertRaisesRegex(UsageError, r"another model: .* \(8, 3\) where .*gamma"):
+            fit(self.model("replicas", run_eagerly=True))
+        with mock.patch.object(file, "FORMAT", 0), self.assertRaisesRegex(UsageError, "Upgrade"):
+            fit(model)

@@ -1,0 +1,68 @@
+"""Network namespaces on one bridge, which stand in for hosts. Making them takes root."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import unittest
+
+from tests.support import commands
+
+INTERFACE = "lan0"
+
+
+class Hosts:
+    def __init__(self, count, folder):
+        self.addresses = [f"10.78.0.{n + 1}" for n in range(count)]
+        self._prefix = f"tfdist-{os.getpid()}-"
+        self._shell = folder / "shell"
+        # Like ssh, it takes options and a host, and has a shell run the rest without our variables.
+        self._shell.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
+            f'cd /; exec ip netns exec "{self._prefix}$host" env -i sh -c "$*"\n'
+        )
+        self._shell.chmod(0o700)
+
+    def launch(self, *words, **options):
+        """`tfdist.launch` on the first host, with one worker on each."""
+        return commands.started(
+            *("netns", "exec", self._prefix + self.addresses[0], sys.executable),
+            *("-m", "tfdist.launch", "--hosts", ",".join(self.addresses)),
+            *("--interface", INTERFACE, "--rsh", self._shell, *words),
+            executable="ip",
+            **options,
+        )
+
+    def cut(self, host):
+        """From now on its packets vanish, and nobody is told."""
+        _ip(f"-n {self._prefix}switch link set port{host} nomaster")
+
+    def make(self, stack):
+        switch = f"{self._prefix}switch"
+        for name in (switch, *(self._prefix + address for address in self.addresses)):
+            _ip(f"netns add {name}")
+            stack.callback(_ip, f"netns delete {name}")
+        _ip(f"-n {switch} link add name bridge0 up type bridge")
+        for index, address in enumerate(self.addresses):
+            host, port = self._prefix + address, f"port{index}"
+            _ip(f"-n {host} link add {INTERFACE} type veth peer name {port} netns {switch}")
+            _ip(f"-n {switch} link set {port} up master bridge0")
+            _ip(f"-n {host} address add {address}/24 dev {INTERFACE}")
+            _ip(f"-n {host} link set {INTERFACE} up")
+            _ip(f"-n {host} link set lo up")
+
+
+@contextlib.contextmanager
+def hosts(count, folder):
+    with contextlib.ExitStack() as stack:
+        made = Hosts(count, folder)
+        try:
+            made.make(stack)
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = getattr(error, "stderr", None) or error
+            raise unittest.SkipTest(f"Namespaces need root and iproute2: {cause}") from None
+        yield made
+
+
+def _ip(line):
+    subprocess.run(["ip", *line.split()], check=True, capture_output=True, text=True, timeout=30)

@@ -1,0 +1,116 @@
+"""Keras callbacks for `model.fit` under a tfdist strategy, and for `tfdist.fit`."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfdist import files
+from tfdist.checkpoint import file, folder, state
+from tfdist.checkpoint.saving import Saving
+from tfdist.errors import UsageError, require_count
+from tfdist.strategies import agreement
+from tfdist.strategies.adoption import adoption_of
+from tfdist.strategies.course import Position
+
+__all__ = ["Checkpoint"]
+
+
+class Checkpoint(keras.callbacks.Callback):
+    """Saves the whole training state, and resumes from the latest one if `directory` has any.
+
+        model.fit(batches, epochs=90, callbacks=[Checkpoint("run", every=1000, keep=3)])
+
+    With seeded input, a run that was resumed ends with the bits of one that never stopped. The
+    layout may change in between, as long as the global batch does not. On SIGTERM or Ctrl-C all
+    workers save at one update, and exit. Give every worker this callback, and each call of `fit` a
+    directory of its own. Only the chief reads and writes there.
+
+    Args:
+        directory: Where the checkpoints are.
+        every: The updates between two checkpoints. By default there is one after each epoch. There
+            is always one at the end.
+        keep: How many of the latest ones stay. By default all do.
+        replay: Whether a resume reads all earlier epochs of the input again, without training, to
+            get back to the same place. Turn it off if that takes too long for what it is worth.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        every: int | None = None,
+        *,
+        keep: int | None = None,
+        replay: bool = True,
+    ) -> None:
+        super().__init__()
+        if "://" in os.fspath(directory):
+            raise UsageError(f"`directory` must be a mounted folder, not {directory!r}.")
+        self._directory, self._replay = Path(directory).expanduser(), bool(replay)
+        self._every = None if every is None else require_count("every", every)
+        self._keep = None if keep is None else require_count("keep", keep)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        adoption = adoption_of(self.model)
+        if adoption is None or adoption.course is None:
+            raise UsageError(
+                "Checkpoint needs one of tfdist's strategies, which may have a single worker. "
+                "Build and compile the model inside `with strategy.scope():`."
+            )
+        self._step, self._course, strategy = adoption.step, adoption.course, adoption.strategy
+        options = [f"every={self._every}", f"replay={self._replay}"]
+        agreement.require_same(strategy.transport, "the Checkpoint callback", options)
+        place = self._directory if strategy.is_chief else None
+        if place:
+            self._course.enter_context(files.holding(place))
+        self._pending = self._resume(strategy, place)
+        saving = Saving(self.model, place, self._keep, "The same command will resume it.")
+        self._saving = self._course.enter_context(saving)
+        self._saved = self._course.position
+
+    # Saves and restores both happen just before a batch, so whatever other callbacks do at the ends
+    # of an epoch happens once.
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if checkpoint := self._pending:
+            self._pending = None
+            state.restore(self.model, checkpoint, str(self._directory))
+            state.restore_metrics(self.model, checkpoint)
+        if self._step.is_between_updates:
+            now, before = self._course.position, self._saved
+            if self._every:
+                is_due = now.updates // self._every > before.updates // self._every
+            else:
+                is_due = now.epoch > before.epoch
+            self._saving.step(now.updates, is_due, self._capture)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._course.position != self._saved:
+            self._saving.save(self._capture)
+        self._saving.wait()
+
+    def _capture(self) -> file.Checkpoint:
+        self._saved = now = self._course.position
+        checkpoint = state.capture(self.model, now.updates, position=now._asdict())
+        metrics = state.capture_metrics(self.model) if now.batches else {}
+        return dataclasses.replace(checkpoint, state=checkpoint.state | metrics)
+
+    def _resume(self, strategy: Any, place: Path | None) -> file.Checkpoint | None:
+        path, found, damaged = (
+            folder.latest(place) if place and folder.numbered(place) else (None, None, [])
+        )
+        if not (
+            name := strategy.transport.share("the search for a checkpoint", path and str(path))[0]
+        ):
+            return None
+        checkpoint = state.from_chief(strategy, found)
+        if "position" not in checkpoint.notes:
+            raise UsageError(f"{name} is one of the trainer's. Give Checkpoint another directory.")
+        state.restore(self.model, checkpoint, name)
+        for line in [*damaged, f"Resuming from {name}."] if place else ():
+            print(f"tfdist: {line}", file=sys.stderr, flush=True)
+        self._course.resume(Position(**checkpoint.notes["position"]), self._replay)
+        return checkpoint

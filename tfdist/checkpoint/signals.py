@@ -1,0 +1,42 @@
+"""Turns SIGTERM and Ctrl-C into a request that a loop can answer between two steps."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+from tfdist.launch import notes
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[list[int]]:
+    """The signals that have come, in a list that grows. A second Ctrl-C ends the process."""
+    numbers: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield numbers
+        return
+    with contextlib.ExitStack() as stack:
+        # Python runs a handler only between two calls of the graph. This pipe hears at once.
+        ours, theirs = os.pipe()
+        os.set_blocking(theirs, False)
+        threading.Thread(target=_exit_at_second_interrupt, args=(ours,), daemon=True).start()
+        stack.callback(os.close, theirs)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(theirs))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                signal.signal(number, lambda number, _: numbers.append(number))
+                stack.callback(signal.signal, number, before)
+        notes.tell(saves=True)
+        stack.callback(notes.tell, saves=False)
+        yield numbers
+
+
+def _exit_at_second_interrupt(pipe: int) -> None:
+    with open(pipe, "rb", buffering=0) as numbers:
+        heard = b""
+        while number := numbers.read(1):
+            heard += number * (number[0] == signal.SIGINT)
+            if len(heard) == 2:
+                notes.announce("stopped at once by a second Ctrl-C.", 128 + signal.SIGINT, True)
+                os._exit(128 + signal.SIGINT)
