@@ -8,15 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import collectives, optimizers, pipeline
+    from tfdist import collectives, compression, optimizers, pipeline
     from tfdist.loop import fit
-    from tfdist.strategies import DataParallelStrategy, PipelineStrategy
+    from tfdist.strategies import DataParallelStrategy, HierarchicalStrategy, PipelineStrategy
 
 __version__ = "0.1.0"
 __all__ = [
     "DataParallelStrategy",
+    "HierarchicalStrategy",
     "PipelineStrategy",
     "collectives",
+    "compression",
     "fit",
     "optimizers",
     "pipeline",
@@ -24,6 +26,7 @@ __all__ = [
 
 _HOMES = {
     "DataParallelStrategy": "tfdist.strategies",
+    "HierarchicalStrategy": "tfdist.strategies",
     "PipelineStrategy": "tfdist.strategies",
     "fit": "tfdist.loop",
 }

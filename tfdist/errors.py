@@ -24,6 +24,18 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def require_non_negative(name: str, value: Any, below: float = math.inf) -> float:
+    """Returns `value` if it is a number from zero up to, but not including, `below`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not 0 <= value < below:
+        raise UsageError(f"`{name}` must be a number in [0, {below:g}), not {value!r}.")
+    return float(value)
+
+
+def require_fraction(name: str, value: Any) -> float:
+    return require_non_negative(name, value, below=1)
+
+
 def require_positive(name: str, value: Any) -> float:
     """Returns `value` if it is a finite number above zero."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -126,6 +126,7 @@ class _Graph:
         self._step: Step = adoption.step
         self._train, self._validation = train, validation
         self._train_parts = iter(train)
+        adoption.check_training_input(self._train_parts)
         self._validation_parts = iter(validation) if validation else None
         self._shapes: dict[bool, dict[str, tf.TensorShape]] = {False: {}, True: {}}
         self._call = adoption.traced(self._run, [tf.TensorSpec([None, 2], tf.int64)])
@@ -154,13 +155,18 @@ class _Graph:
         def run(index: tf.Tensor, results: tf.TensorArray) -> Any:
             updates, evaluates = tf.unstack(segments[index])
             graph.loop(lambda n: n < updates, self._update, tf.constant(0, tf.int64))
-            training = self._packed(self._step.training.read(), testing=False)
+            training = self._packed(self._training_logs(evaluates > 0), testing=False)
             validation = tf.cond(evaluates > 0, self._end_epoch, lambda: tf.zeros([0], tf.float64))
             return index + 1, results.write(index, tf.concat([training, validation], 0))
 
         count = tf.shape(segments)[0]
         results = tf.TensorArray(tf.float64, count, infer_shape=False, element_shape=[None])
         return graph.loop(lambda index, _: index < count, run, 0, results)[1].concat()
+
+    def _training_logs(self, ends_epoch: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not self._step.is_asynchronous:
+            return self._step.progress()
+        return tf.cond(ends_epoch, self._step.training.read, self._step.progress)
 
     def _update(self, done: tf.Tensor) -> tuple[tf.Tensor]:
         step, endless = self._step, self._train.cardinality == tf.data.INFINITE_CARDINALITY

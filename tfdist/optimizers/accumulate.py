@@ -128,17 +128,27 @@ class Accumulate(Wrapper):
                     f"updates. {error}"
                 ) from None
             sums = moves.fused(sums, self._among.allreduce)
-        cargo, *sums = (total.numpy() for total in sums)
+        return self._exported(sums)
+
+    def export_own(self) -> dict[str, np.ndarray]:
+        return self._exported([self._cargo, *self.local_variables])
+
+    def _exported(self, totals: list[Any]) -> dict[str, np.ndarray]:
+        filled = int(self.micro_step.numpy())
+        cargo, *sums = (total.numpy() for total in totals)
         values = [np.int64(filled), *sums] if filled else [np.int64(0)]
         return {"cargo": cargo, **{str(index): np.asarray(v) for index, v in enumerate(values)}}
 
     def import_state(self, state: dict[str, np.ndarray]) -> None:
         self._note_workers()
+        if self._among and self._among.rank > 0:  # the chief takes the sum of all workers
+            state = {"0": state["0"], "cargo": np.zeros_like(state["cargo"])}
+        self.import_own(state)
+
+    def import_own(self, state: dict[str, np.ndarray]) -> None:
         cargo = state.pop("cargo")
         for variable in self.local_variables:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        if self._among and self._among.rank > 0:  # the chief takes the sum of all workers
-            state, cargo = {"0": state["0"]}, np.zeros_like(cargo)
         storage.assign([self.micro_step, *self.local_variables], state, "Accumulate")
         cargo = cargo if cargo.size else np.zeros(self._cargo.shape, "float32")
         self._cargo_of(cargo.shape).assign(cargo)

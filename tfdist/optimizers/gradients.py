@@ -52,6 +52,19 @@ class Gradients:
         """`factor * values`, in at least float32. A factor of 0 also clears NaN."""
         return [times(value, self.factor) for value in self.values]
 
+    def means(self) -> list[Any]:
+        """The values with which an update would be made now. Without weight they are zeros."""
+        factor, weight = (tf.cast(number, tf.float32) for number in (self.factor, self.weight))
+        ratio = tf.math.divide_no_nan(factor, weight)
+        return [times(value, ratio) for value in self.values]
+
+    def dense_means(self) -> list[tf.Tensor]:
+        return [dense(mean, v) for mean, v in zip(self.means(), self.variables, strict=True)]
+
+    def with_means(self, means: list[Any]) -> "Gradients":
+        """The same weight and cargo, with other `means`."""
+        return dataclasses.replace(self, values=means, factor=self.weight)
+
     def is_finite(self) -> tf.Tensor:
         """Whether there is no inf or NaN, either of which survives any sum."""
         numbers = [getattr(value, "values", value) for value in (*self.values, self.cargo)]

@@ -5,6 +5,12 @@ The outermost wrapper writes it all. Format 1 has these keys:
     tfdist_format         1
     <Wrapper>.<key>       each wrapper's `export_state`, so the order of nesting does not matter
     inner.<index>         the variables of the plain Keras optimizer
+
+Where the owner of the exchange keeps other state on each worker, there are also these:
+
+    workers.layout            what must be the same for the following to be read
+    workers.<Wrapper>.<key>   each wrapper's `export_own`, with a first axis for the workers
+    workers.inner.<index>     likewise, if each worker makes updates of its own
 """
 
 import warnings
@@ -12,6 +18,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfdist import internals
 from tfdist.errors import UsageError
@@ -23,11 +30,54 @@ _FORMAT_KEY = "tfdist_format"
 
 def export(optimizer: Any) -> dict[str, np.ndarray]:
     saved = {_FORMAT_KEY: np.asarray(FORMAT)}
-    for wrapper in optimizer.sequence().wrappers:
-        saved |= {f"{type(wrapper).__name__}.{k}": v for k, v in wrapper.export_state().items()}
-    for index, variable in enumerate(optimizer.inner_optimizer.variables):
-        saved[f"inner.{index}"] = variable.numpy()
+    wrappers = optimizer.sequence().wrappers
+    for keeper in [wrapper for wrapper in wrappers if wrapper.before_saving()]:
+        saved |= _joined({"workers": _export_workers(optimizer, keeper)})
+    sections = {type(wrapper).__name__: wrapper.export_state() for wrapper in wrappers}
+    return saved | _joined(sections | {"inner": numbered(optimizer.inner_optimizer.variables)})
+
+
+def _export_workers(optimizer: Any, keeper: Any) -> dict[str, np.ndarray]:
+    sections = {type(w).__name__: w.export_own() for w in optimizer.sequence().wrappers}
+    if keeper.keeps_workers_apart:
+        sections["inner"] = numbered(optimizer.inner_optimizer.variables)
+    among, saved = keeper.among, {"layout": np.asarray(keeper.layout)}
+    with among.uncounted(), tf.device("CPU:0"):
+        for key, mine in _joined(sections).items():
+            everyones = among.allgather(tf.constant(mine)).numpy()
+            saved[key] = everyones.reshape(among.size, *np.shape(mine))
     return saved
+
+
+def _restore_workers(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
+    wrappers = {type(wrapper).__name__: wrapper for wrapper in optimizer.sequence().wrappers}
+    layout, sections = saved.pop("layout").tolist(), _split(saved)
+    owners = [w for name, w in wrappers.items() if name in sections and w.owns("stage_exchange")]
+    for keeper in owners:
+        if keeper.layout != layout:
+            return warnings.warn(
+                f"{type(keeper).__name__} was saved on another layout, of {layout[0]} workers. All "
+                "go on from the saved model, and what each had of its own starts anew.",
+                stacklevel=1,
+            )
+        for name, section in sections.items():
+            mine = {key: everyones[keeper.among.rank] for key, everyones in section.items()}
+            if name == "inner":
+                assign(optimizer.inner_optimizer.variables, mine, name)
+            elif name in wrappers:
+                wrappers[name].import_own(mine)
+
+
+def _joined(sections: dict[str, dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {f"{name}.{k}": v for name, section in sections.items() for k, v in section.items()}
+
+
+def _split(saved: dict[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
+    sections: dict[str, dict[str, np.ndarray]] = {}
+    for key, value in saved.items():
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
 
 
 def restore(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
@@ -39,15 +89,14 @@ def restore(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
             f"The optimizer was saved in format {version}, and this tfdist reads up to {FORMAT}. "
             "Upgrade tfdist."
         )
-    sections: dict[str, dict[str, np.ndarray]] = {}
-    for key, value in saved.items():
-        section, _, name = key.partition(".")
-        sections.setdefault(section, {})[name] = value
+    sections = _split(saved)
     del sections[_FORMAT_KEY]
     assign(inner.variables, sections.pop("inner"), type(inner).__name__)
     for wrapper in optimizer.sequence().wrappers:
         if (state := sections.pop(type(wrapper).__name__, None)) is not None:
             wrapper.import_state(state)
+    if workers := sections.pop("workers", None):
+        _restore_workers(optimizer, workers)
     if sections:
         warnings.warn(
             f"The saved state of {', '.join(sections)} was dropped: the optimizer has no such "
@@ -71,6 +120,10 @@ def _restore_from_keras(optimizer: Any, values: list[np.ndarray]) -> None:
         start = 1 + has_rate + weights * inner.use_ema
         values = [values[0] // optimizer.steps, *values[1:start], *values[start + weights :]]
     inner.load_own_variables({str(index): value for index, value in enumerate(values)})
+
+
+def numbered(variables: list[Any]) -> dict[str, np.ndarray]:
+    return {str(index): variable.numpy() for index, variable in enumerate(variables)}
 
 
 def assign(variables: list[Any], state: dict[str, np.ndarray], owner: str) -> None:

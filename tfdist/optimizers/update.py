@@ -159,7 +159,7 @@ def _weighted(strategy: Any, variables: list[Any], values: list[Any]) -> Gradien
     here = part.current()
     if here is None:
         # In a user's own loop replicas add up and batches are averaged: a batch weighs 1 in all.
-        weight = float(strategy.is_chief) if internals.is_ours(strategy) else 1.0
+        weight = 1 / strategy.replicas.size if internals.is_ours(strategy) else 1.0
         return Gradients(variables, values, 1.0, weight, tf.zeros([0]))
     cargo = here.cargo.load() if here.cargo else tf.zeros([0])
     return Gradients(variables, values, here.factor, here.weight, cargo)

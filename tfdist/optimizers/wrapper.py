@@ -43,6 +43,9 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
     #: The constructor's arguments, each kept in an attribute of the same name.
     SETTINGS: tuple[str, ...] = ()
 
+    #: Whether each worker makes updates of its own, so that all of the optimizer's state differs.
+    keeps_workers_apart = False
+
     def __init__(
         self, inner: keras.Optimizer | str, name: str | None = None, **options: Any
     ) -> None:
@@ -72,10 +75,11 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
                 f"{kind} cannot wrap Keras's LossScaleOptimizer. Use tfdist.optimizers.LossScale."
             )
         for other in wrappers(inner):
-            if any(self.owns(stage) and other.owns(stage) for stage in STAGES):
+            if shared := [stage for stage in STAGES if self.owns(stage) and other.owns(stage)]:
                 raise UsageError(
                     f"{kind} cannot wrap an optimizer that has {type(other).__name__} already: "
-                    "the same work would be done twice. Keep one of them."
+                    f"both would own the {shared[0].removeprefix('stage_')} stage of an update. "
+                    "Keep one of them."
                 )
 
     @property
@@ -195,10 +199,21 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
 
     def export_state(self) -> dict[str, np.ndarray]:
         """This wrapper's own state, in a form that does not depend on the layout."""
-        return {str(index): variable.numpy() for index, variable in enumerate(self._state)}
+        return storage.numbered(self._state)
 
     def import_state(self, state: dict[str, np.ndarray]) -> None:
         storage.assign(self._state, state, type(self).__name__)
+
+    def before_saving(self) -> bool:
+        """Prepares the state, and says whether it must be saved for each worker."""
+        return False
+
+    def export_own(self) -> dict[str, np.ndarray]:
+        """The state as it is on this worker, for when it is saved for each."""
+        return self.export_state()
+
+    def import_own(self, state: dict[str, np.ndarray]) -> None:
+        self.import_state(state)
 
     def save_own_variables(self, store: Any) -> None:
         for key, value in storage.export(self).items():
@@ -250,6 +265,13 @@ def sequence_of(optimizer: keras.Optimizer) -> Update:
 
 def find(optimizer: Any, kind: type[W]) -> W | None:
     return next((wrapper for wrapper in wrappers(optimizer) if isinstance(wrapper, kind)), None)
+
+
+def local_variables(optimizer: Any) -> list[Any]:
+    """Those of an optimizer's variables that differ between workers."""
+    if any(wrapper.keeps_workers_apart for wrapper in wrappers(optimizer)):
+        return optimizer.variables
+    return [variable for wrapper in wrappers(optimizer) for variable in wrapper.local_variables]
 
 
 def variables_to_update(optimizer: keras.Optimizer, given: Sequence[Any] | None) -> list[Any]:

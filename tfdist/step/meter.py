@@ -23,11 +23,18 @@ class Meter:
     whatever adds up row by row. A `Mean` that is given one scalar a batch, as the loss is, needs
     more: the parts are weighted by their `Term`, and `close` brings their sum to the weight that
     the whole batch would have had.
+
+    Args:
+        among: The replicas.
+        cohort: Those of them that share a batch with this one, if not all do.
     """
 
-    def __init__(self, model: keras.Model, among: Transport) -> None:
+    def __init__(
+        self, model: keras.Model, among: Transport, cohort: Transport | None = None
+    ) -> None:
         self._model = model
         self._among = among
+        self._cohort = cohort or among
         self._metrics = list({id(m): m for m in _leaves(model.metrics)}.values())
         self.variables = list({id(v): v for m in self._metrics for v in m.variables}.values())
         self._sources: dict[str, Callable[[], tf.Tensor]] = {}
@@ -105,8 +112,8 @@ class Meter:
         """Ends a batch of `rows` rows in all. `before` has the states at its start, by `id`."""
         for key, (metric, kind, by_rows) in self._to_close.items():
             sums = self._open[key].read_value()
-            with self._among.uncounted():
-                held = moves.reduce(self._among, sums[1]) if kind == "count" else rows
+            with self._cohort.uncounted():
+                held = moves.reduce(self._cohort, sums[1]) if kind == "count" else rows
             held = tf.cast(1 if kind == "sum" else held, sums.dtype)
             sums *= tf.math.divide_no_nan(tf.cast(rows if by_rows else 1, sums.dtype), held)
             for index, variable in enumerate((metric.total, metric.count)):
@@ -127,6 +134,11 @@ class Meter:
         for variable, value in states if keep else ():
             variable.assign(value)
         return logs
+
+    def read_cohort(self) -> dict[str, tf.Tensor]:
+        """The logs over the cohort, for which it waits for nobody else."""
+        with override(self, "_among", self._cohort):
+            return self.read()
 
 
 def _sums(value: tf.Tensor, term: Term) -> list[tf.Tensor]:

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from tfdist import graph, internals
 from tfdist.batches import Batch, with_stand_in
+from tfdist.errors import UsageError
 from tfdist.optimizers import Accumulate, LossScale
+from tfdist.optimizers.local import LocalMethod
 from tfdist.optimizers.wrapper import find
 from tfdist.part import Part
 from tfdist.step.meter import Meter
@@ -23,16 +25,24 @@ class Step:
     Attributes:
         training: The meter of the training steps.
         testing: The meter of the evaluation steps.
+        is_asynchronous: Whether workers must not wait for each other between evaluations.
     """
 
     def __init__(self, model: keras.Model, strategy: Any) -> None:
         self._model = model
         self._strategy = strategy
-        self.training = Meter(model, strategy.replicas)
+        self._methods = local_methods(model)
+        self.is_asynchronous = any(method.is_asynchronous for method in self._methods)
+        with strategy.entered():
+            for method in self._methods:
+                method.join()
+        cohort = self._methods[0].cohort if self._methods else None
+        self.training = Meter(model, strategy.replicas, cohort)
         self.testing = Meter(model, strategy.replicas)
         self._statistics = Statistics(model)
-        # A custom step may have optimizers of its own, as a GAN's does.
-        optimizers = [model.optimizer, *(v for k, v in vars(model).items() if k != "optimizer")]
+        for method in self._methods[:1]:
+            method.track(self._statistics.shared)
+        optimizers = _optimizers(model)
         windows = [(find(optimizer, Accumulate), optimizer) for optimizer in optimizers]
         self._windows = [
             (window, owner) for window, owner in windows if window and window.steps > 1
@@ -48,6 +58,7 @@ class Step:
 
     def train(self, batch: Batch) -> None:
         """One micro-batch. The optimizer updates if that fills its window."""
+        self._use_local()
         opens = self.is_between_updates
         graph.when(opens, self.mark)
         self._statistics.clear()
@@ -62,6 +73,8 @@ class Step:
         if not self._windows:
             return
         was_open = ~self.is_between_updates
+        if self._methods:
+            graph.when(was_open, self._use_local)
         self._statistics.clear()
         with Part(0.0, 0.0, cargo=self._statistics).active():
             for window, optimizer in self._windows:
@@ -69,9 +82,14 @@ class Step:
         graph.when(was_open, self._close_window)
 
     def test(self, batch: Batch) -> None:
+        use_consensus(self._model)
         before = _values(self.testing.variables)
         self._score(batch)
         self.testing.close(before, batch.total_rows)
+
+    def progress(self) -> dict[str, tf.Tensor]:
+        """The training logs within an epoch. Workers that must not wait have their cohort's."""
+        return self.training.read_cohort() if self.is_asynchronous else self.training.read()
 
     def mark(self) -> None:
         """Makes the present state the one that a skipped update goes back to."""
@@ -83,6 +101,15 @@ class Step:
         self.training.discard()
         for variable in self.training.variables:
             self._marks[id(variable)].assign(variable.value)
+
+    def _use_local(self) -> None:
+        for method in self._methods:
+            if not method.built:
+                raise UsageError(
+                    f"{type(method).__name__} must know its variables before the first step. Call "
+                    "its `build` with them, in the scope."
+                )
+            method.use_local()
 
     def _learn(self, batch: Batch, opens: Any) -> None:
         """Gives the optimizer a batch's gradients. `opens` says that it is a window's first."""
@@ -138,6 +165,22 @@ class Step:
     def _roll_back(self) -> None:
         _restore(self._journaled, self._marks)
         self.training.discard()
+
+
+def local_methods(model: keras.Model) -> list[LocalMethod]:
+    return [method for each in _optimizers(model) if (method := find(each, LocalMethod))]
+
+
+def use_consensus(model: keras.Model) -> None:
+    """Where each worker trains weights of its own, gives the model their consensus."""
+    for method in local_methods(model):
+        method.use_consensus()
+
+
+def _optimizers(model: keras.Model) -> list[Any]:
+    """The model's optimizer first. A custom step may have others, as a GAN's does."""
+    found = (getattr(model, "optimizer", None), *vars(model).values())
+    return list({id(each): each for each in found if isinstance(each, keras.Optimizer)}.values())
 
 
 def _values(variables: list[Any]) -> dict[int, tf.Tensor]:

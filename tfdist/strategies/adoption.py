@@ -6,6 +6,7 @@ shadowed by attributes of the instance.
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from tfdist.batches import Batch
 from tfdist.overrides import override
 from tfdist.step import Step
 from tfdist.step.meter import Meter
+from tfdist.step.step import use_consensus
 from tfdist.strategies import agreement, callbacks, predicting
 from tfdist.strategies.dataset import DistributedDataset, DistributedIterator
 from tfdist.strategies.saving import Saver
@@ -102,7 +104,18 @@ class Adoption:
         self._built_for.add(training)
 
     def synchronize(self) -> None:
+        use_consensus(self.model)
         agreement.synchronize(self.strategy, self.model)
+
+    def check_training_input(self, iterator: DistributedIterator) -> None:
+        is_dealt_together = iterator.dealer.steady_rows is None and self.strategy.size > 1
+        if self.step.is_asynchronous and is_dealt_together:
+            warnings.warn(
+                "With this input the workers agree on every batch, so the slowest sets the pace "
+                "of an asynchronous mode too. Give each an endless shard, in batches of a fixed "
+                "size, through `strategy.distribute_datasets_from_function`.",
+                stacklevel=1,
+            )
 
     def traced(self, function: Callable[..., Any], signature: Any = None) -> Callable[..., Any]:
         """`function` as a graph, unless the model is compiled to run eagerly."""
@@ -114,6 +127,7 @@ class Adoption:
         return functools.partial(getattr(type(self.model), name), self.model)
 
     def _in_scope(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        use_consensus(self.model)
         with self.strategy.entered():
             return self._stock(name)(*args, **kwargs)
 
@@ -123,6 +137,7 @@ class Adoption:
 
     def _loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls the stock loop with this worker's callbacks."""
+        use_consensus(self.model)
         call = _by_keyword(type(self.model), name, args, kwargs)
         for key in ("x", "validation_data"):
             if isinstance(dataset := call.get(key), DistributedDataset):
@@ -162,7 +177,10 @@ class Adoption:
                 return done + tf.cast(present, tf.int32), present
 
             done, _ = graph.loop(lambda n, more: more & (n < limit), turn, 0, tf.constant(True))
-            return done, meter.read()
+            if meter is self.step.testing:
+                return done, meter.read()
+            self.check_training_input(iterator)
+            return done, self.step.progress()
 
         @self.traced
         def on_batch(data: Any) -> Any:
@@ -190,6 +208,7 @@ class Adoption:
             return self.step.testing.read(keep=True)
         if not self.model.stop_training:  # a later `fit` may go on where this one stops
             self._flush()
+        use_consensus(self.model)
         return self.step.training.read(keep=True)
 
     def _reset_metrics(self) -> None:
@@ -204,6 +223,7 @@ class Adoption:
             )
 
     def _predict_on_batch(self, x: Any) -> Any:
+        use_consensus(self.model)
         if self.model.predict_function is None:
             self._make_predict_function()
             self.synchronize()

@@ -13,7 +13,7 @@ from tfdist import internals
 from tfdist.collectives import moves
 from tfdist.collectives.state import for_rank
 from tfdist.errors import UsageError, WorkerError
-from tfdist.optimizers.wrapper import wrappers
+from tfdist.optimizers.wrapper import local_variables, wrappers
 from tfdist.pipeline import placement
 from tfdist.transport import Transport
 
@@ -76,7 +76,7 @@ def synchronize(strategy: Any, model: keras.Model) -> None:
     if strategy.size == 1:
         return
     optimizer = getattr(model, "optimizer", None)
-    local = {id(v) for wrapper in wrappers(optimizer) for v in wrapper.local_variables}
+    local = set(map(id, local_variables(optimizer)))
     variables = [*model.variables, *(optimizer.variables if optimizer else ())]
     variables = [variable for variable in variables if id(variable) not in local]
     facts = [f"steps_per_execution={model.steps_per_execution}"]

@@ -62,6 +62,7 @@ class Lockstep(keras.callbacks.Callback):
         self._adoption = adoption
         self._among = adoption.strategy.transport
         self._training = False
+        self._wants_to_stop = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._training = True
@@ -78,9 +79,15 @@ class Lockstep(keras.callbacks.Callback):
         self._adoption.synchronize()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._agree("stop_training")
+        model = self._adoption.model
+        if self._adoption.step.is_asynchronous:  # the workers next meet at the end of the epoch
+            self._wants_to_stop |= model.stop_training
+            model.stop_training = False
+        else:
+            self._agree("stop_training")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._adoption.model.stop_training |= self._wants_to_stop
         self._agree("stop_training")
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:

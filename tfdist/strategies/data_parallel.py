@@ -11,7 +11,9 @@ from tfdist import batches, collectives, internals, part
 from tfdist import transport as transports
 from tfdist.collectives import moves
 from tfdist.errors import UsageError, require_count
+from tfdist.optimizers.exchanger import Exchanger
 from tfdist.optimizers.gradients import Gradients
+from tfdist.optimizers.wrapper import find
 from tfdist.overrides import override
 from tfdist.step import Step
 from tfdist.strategies import agreement, hooks
@@ -41,13 +43,16 @@ class DataParallelStrategy(tf.distribute.Strategy):
     #: Whether the model's own `train_step` is what takes its gradients.
     traces_train_step = True
 
+    #: The groups of a hierarchy, if this is one.
+    tiers: Any = None
+
     def __init__(
         self,
         transport: str = "auto",
         bucket_bytes: int = moves.DEFAULT_BUCKET_BYTES,
         timeout: float = transports.DEFAULT_TIMEOUT,
     ) -> None:
-        self._bucket_bytes = require_count("bucket_bytes", bucket_bytes)
+        self.bucket_bytes = require_count("bucket_bytes", bucket_bytes)
         self.transport = transports.connect(transport, timeout)
         self.replicas = self.transport  # the workers with the same weights and other rows
         self.stages = self.transport.group(
@@ -156,10 +161,24 @@ class DataParallelStrategy(tf.distribute.Strategy):
     def initialize(self, variable: keras.Variable, initializer: Any, stock: Any) -> None:
         stock(initializer)
 
-    def exchange(self, gradients: Gradients) -> Gradients:
+    def wrap(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        """The optimizer with which a model is compiled here, given the user's."""
+        if exchanger := find(optimizer, Exchanger):
+            with self.entered():
+                exchanger.join()
+        return optimizer
+
+    def equalize(self, variables: list[Any]) -> None:
+        """Sees to it that the workers start equal in a loop of the user's own."""
         if part.current() is None:  # `fit` compares all of a model's variables when it starts
-            agreement.equalize_strays(self, gradients.variables)
-        return gradients.summed_over(self.replicas, self._bucket_bytes)
+            agreement.equalize_strays(self, variables)
+
+    def exchange(self, gradients: Gradients) -> Gradients:
+        self.equalize(gradients.variables)
+        return self.sum_gradients(gradients)
+
+    def sum_gradients(self, gradients: Gradients) -> Gradients:
+        return gradients.summed_over(self.replicas, self.bucket_bytes)
 
     def create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         return agreement.create_variable(self, create, **options)

@@ -69,7 +69,8 @@ def _on_compile(
 ) -> None:
     adopt(model, strategy).forget_steps()
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
-    stock(_as_ours(keras.optimizers.get(optimizer), float16), *args, **options)
+    optimizer = _as_ours(keras.optimizers.get(optimizer), float16)
+    stock(optimizer and strategy.wrap(optimizer), *args, **options)
     if model.built:
         strategy.place(model)
 

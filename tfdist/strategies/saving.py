@@ -9,7 +9,9 @@ from typing import Any
 
 import keras
 
-from tfdist.optimizers.wrapper import wrappers
+from tfdist.optimizers import storage
+from tfdist.optimizers.wrapper import Wrapper
+from tfdist.step.step import use_consensus
 
 
 class Saver:
@@ -25,6 +27,7 @@ class Saver:
         self.writes_files = True
 
     def get_weights(self) -> Any:
+        use_consensus(self._model)
         with self._strategy.whole(self._model.weights, "`get_weights`"):
             return type(self._model).get_weights(self._model)
 
@@ -48,10 +51,11 @@ class Saver:
     def join(self) -> None:
         """Does this worker's share of a save that the chief writes."""
         with self._whole():
-            for wrapper in wrappers(getattr(self._model, "optimizer", None)):
-                wrapper.export_state()
+            if isinstance(optimizer := getattr(self._model, "optimizer", None), Wrapper):
+                storage.export(optimizer)
 
     def _whole(self) -> contextlib.AbstractContextManager[None]:
+        use_consensus(self._model)
         optimizer = getattr(self._model, "optimizer", None)
         variables = [*self._model.weights, *(optimizer.variables if optimizer else ())]
         return self._strategy.whole(variables, "saving")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -13,6 +14,9 @@ from tfdist.errors import UsageError
 from tfdist.overrides import override
 from tfdist.transport import parcels
 from tfdist.transport.control import Control
+
+#: Lower tags are for callers to choose, and MPI promises no higher ones.
+_COLLECT_TAG, _FREE_TAGS = 9_999, range(10_000, 2**15)
 
 
 class Transport:
@@ -32,6 +36,7 @@ class Transport:
 
     name = "local"
     _counting = True
+    _meter: tf.Variable | None = None
 
     def __init__(self, rank: int, size: int, timeout: float, control: Control | None) -> None:
         self.members = tuple(range(size))
@@ -39,6 +44,7 @@ class Transport:
         self.timeout = timeout
         self.control = control
         self._groups: dict[tuple[int, ...], Any] = {self.members: self}
+        self._tags = itertools.cycle(_FREE_TAGS)
         with tf.init_scope(), tf.device("CPU:0"):
             self._bytes_sent = graph.scratch(0, tf.int64)
 
@@ -50,6 +56,18 @@ class Transport:
     def bytes_sent(self) -> int:
         """This worker's payload so far, in all groups. A ring is assumed for collectives."""
         return int(self._bytes_sent.numpy())
+
+    @property
+    def bytes_metered(self) -> int:
+        """The part of `bytes_sent` that went through this transport, if it came from `metered`."""
+        return 0 if self._meter is None else int(self._meter.numpy())
+
+    def metered(self) -> Self:
+        """The same group, with a count of its own beside the job's."""
+        twin = copy.copy(self)
+        with tf.init_scope(), tf.device("CPU:0"):
+            twin._meter = graph.scratch(0, tf.int64)
+        return twin
 
     def allreduce(self, tensor: tf.Tensor, op: str = "sum") -> tf.Tensor:
         """The `sum`, `min`, `max` or `product` of a 32- or 64-bit tensor over the group."""
@@ -79,6 +97,17 @@ class Transport:
             counts = tf.cast(sizes, tf.int64) * tensor.dtype.size
         sent = (self.size - 1) * self._gathered_bytes(counts)
         return _from_bytes(self._in_turn(lambda: self._allgather(data, counts), sent), tensor.dtype)
+
+    def collect(self, tensor: tf.Tensor) -> tf.Tensor:
+        """As `allgather`, but only the first member receives. The others get zeros."""
+        if self.size == 1:
+            return tf.reshape(tensor, [-1])
+        data = _to_bytes(tensor)
+        sent = _byte_count(data) if self.rank else 0
+        joined = self._in_turn(lambda: on_host(self._collect, [data], tf.uint8), sent)
+        if self.rank:
+            return tf.zeros([self.size * tf.size(tensor)], tensor.dtype)
+        return _from_bytes(joined, tensor.dtype)
 
     def alltoall(self, tensor: tf.Tensor) -> tf.Tensor:
         """Sends the i-th of `size` equal pieces to member i, and returns the pieces received."""
@@ -121,6 +150,23 @@ class Transport:
             tensor.set_shape(spec.shape)
         return tensors
 
+    def has_message(self, peer: int, tag: int = 0) -> bool:
+        """Whether `receive` would return at once. Only `mpi` can tell."""
+        raise NotImplementedError
+
+    def hear(self, dtype: tf.DType, peer: int, tag: int = 0) -> np.ndarray:
+        """Outside a graph, expects and receives a message of one array."""
+        self._expect(1, peer, tag)
+        return parcels.unpack(self._take(peer, tag), [dtype.as_numpy_dtype])[0]
+
+    def converse(self, talk: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
+        """Calls a function on arrays in its turn, also from a graph. It may send and `hear`."""
+        return self._in_turn(lambda: on_host(talk, inputs, dtypes), 0)
+
+    def new_tag(self) -> int:
+        """A tag that nothing else uses. All members ask for theirs in the same order."""
+        return next(self._tags)
+
     def set_timeout(self, seconds: float) -> None:
         """For the job and all its groups."""
         for group in self._groups.values():
@@ -144,6 +190,7 @@ class Transport:
                 )
             group = copy.copy(self)
             group.members, group.rank = members, members.index(me)
+            group._tags, group._meter = itertools.cycle(_FREE_TAGS), None
             group.share(f"the first collective of group {list(members)}")
             if group.size > 1:
                 group._join()
@@ -162,7 +209,10 @@ class Transport:
         A graph orders only the ops that share a resource. Writing the counter on both sides of
         each operation chains them all, also across conditionals, loops and nested functions.
         """
-        before = self._bytes_sent.assign_add(sent if self._counting else 0, read_value=False)
+        sent = sent if self._counting else 0
+        if self._meter is not None:
+            self._meter.assign_add(sent, read_value=False)
+        before = self._bytes_sent.assign_add(sent, read_value=False)
         if tf.executing_eagerly():
             return operation()
         with tf.control_dependencies([before]):
@@ -193,6 +243,13 @@ class Transport:
 
     def _allgather(self, data: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
+
+    def _collect(self, mine: np.ndarray) -> np.ndarray:
+        if self.rank:
+            self._post(parcels.pack([mine]), 0, _COLLECT_TAG)
+            return mine[:0]
+        theirs = [self.hear(tf.uint8, peer, _COLLECT_TAG) for peer in range(1, self.size)]
+        return np.concatenate([mine, *theirs])
 
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError

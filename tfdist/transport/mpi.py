@@ -60,6 +60,11 @@ class MpiTransport(Transport):
 
         return on_host(allgather, [data, counts], tf.uint8)
 
+    def _collect(self, mine: np.ndarray) -> np.ndarray:
+        joined = np.empty(0 if self.rank else self.size * mine.size, np.uint8)
+        self._complete(self._comm.Igather(mine, None if self.rank else joined), "a gather")
+        return joined
+
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
         def alltoall(mine: np.ndarray) -> np.ndarray:
             theirs = np.empty_like(mine)
@@ -73,6 +78,9 @@ class MpiTransport(Transport):
 
     def _expect(self, count: int, peer: int, tag: int) -> None:
         self._courier.expect(count, (peer, tag))
+
+    def has_message(self, peer: int, tag: int = 0) -> bool:
+        return self._courier.has((peer, tag))
 
     def _take(self, peer: int, tag: int) -> np.ndarray:
         sender = self.members[peer]

@@ -1,0 +1,119 @@
+"""How the messages of one exchange travel, and how they are averaged."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.collectives import moves, packets
+from tfdist.transport import Transport
+
+_HALVES = (tf.float16, tf.bfloat16)
+
+Tensors = list[tf.Tensor]
+
+
+class Wire:
+    """One exchange among equals, in as few messages as the fewest bytes allow.
+
+    Each message holds its sender's weight, and the first one holds the cargo. Both stay float32.
+
+    Attributes:
+        weight: After a `send`, the sum of the workers' weights.
+        cargo: Likewise, the sum of their cargoes.
+        shares: After a `send` of coded parts, each worker's share of the weight.
+    """
+
+    def __init__(self, among: Transport, bucket_bytes: int, weight: Any, cargo: tf.Tensor) -> None:
+        self._among, self._bucket_bytes = among, bucket_bytes
+        self._own_weight = self.weight = tf.cast(weight, tf.float32)
+        self._unsent = self.cargo = cargo
+        self._is_first = True
+        self.shares = tf.zeros([among.size])
+
+    def send(self, dense: Tensors, coded: Sequence[tf.Tensor] = ()) -> tuple[Tensors, Tensors]:
+        """The weighted mean of each `dense` tensor, and all workers' `coded` ones, stacked."""
+        halves = [tensor for tensor in dense if tensor.dtype in _HALVES]
+        wide = [tensor for tensor in dense if tensor.dtype not in _HALVES]
+        if self._among.size <= 2 and (halves or coded):  # a swap costs no more than an all-reduce
+            return self._gather(self._among.allgather, dense, coded)
+        of_wide = self._reduce(wide) if wide or not (halves or coded) else []
+        of_halves = self._reduce_halves(halves) if halves else []
+        means = [(of_halves if t.dtype in _HALVES else of_wide).pop(0) for t in dense]
+        return means, self._gather(self._among.allgather, [], coded)[1] if coded else []
+
+    def _reduce(self, tensors: Tensors) -> Tensors:
+        terms = [tensor * tf.cast(self._own_weight, tensor.dtype) for tensor in tensors]
+        weight, cargo, *totals = moves.fused(
+            [self._own_weight, self._unsent, *terms], self._among.allreduce, self._bucket_bytes
+        )
+        self._arrived(weight, cargo)
+        return [tf.math.divide_no_nan(total, tf.cast(weight, total.dtype)) for total in totals]
+
+    def _reduce_halves(self, tensors: Tensors) -> Tensors:
+        """Each worker averages one slice in float32, and then all gather the slices."""
+        among, flat, size = self._among, moves.pack(tensors), self._among.size
+
+        def slices(vector: tf.Tensor) -> tf.Tensor:
+            width = -(-vector.shape[0] // size)
+            return tf.reshape(tf.pad(vector, [[0, width * size - vector.shape[0]]]), [size, width])
+
+        rows = [tf.fill([size], self._own_weight), slices(self._unsent), slices(flat)]
+        received = among.alltoall(packets.pack_rows(rows))
+        weights, cargoes, values = packets.unpack_rows(received, size, [row[0] for row in rows])
+        weight = tf.reduce_sum(weights)
+        mean = _mean(values, tf.math.divide_no_nan(weights, weight))
+        mine = [tf.reduce_sum(cargoes, 0), tf.cast(mean, flat.dtype)]
+        cargo, means = packets.unpack_rows(among.allgather(packets.pack(mine)), size, mine)
+        self._arrived(weight, tf.reshape(cargo, [-1])[: self._unsent.shape[0]])
+        return moves.unpack(_widened(tf.reshape(means, [-1])[: flat.shape[0]]), tensors)
+
+    def _gather(
+        self, move: Callable[[tf.Tensor], tf.Tensor], dense: Tensors, coded: Sequence[tf.Tensor]
+    ) -> tuple[Tensors, Tensors]:
+        mine = [self._own_weight, self._unsent, *dense, *coded]
+        weights, cargoes, *rows = packets.unpack_rows(
+            move(packets.pack(mine)), self._among.size, mine
+        )
+        self._arrived(tf.reduce_sum(weights), tf.reduce_sum(cargoes, 0))
+        self.shares = tf.math.divide_no_nan(weights, self.weight)
+        return [_mean(row, self.shares) for row in rows[: len(dense)]], rows[len(dense) :]
+
+    def _arrived(self, weight: tf.Tensor, cargo: tf.Tensor) -> None:
+        self.weight = weight
+        if self._is_first:
+            self.cargo, self._unsent, self._is_first = cargo, tf.zeros([0]), False
+
+
+class Funnel(Wire):
+    """An exchange whose result only the first worker gets. The others get stand-ins."""
+
+    def send(self, dense: Tensors, coded: Sequence[tf.Tensor] = ()) -> tuple[Tensors, Tensors]:
+        return self._gather(self._among.collect, dense, coded)
+
+
+class Star(Funnel):
+    """An exchange whose result the first worker makes, and `spread` then takes to the others."""
+
+    def __init__(self, spread: Callable[[tf.Tensor], tf.Tensor], *args: Any) -> None:
+        super().__init__(*args)
+        self._spread = spread
+
+    def send(self, dense: Tensors, coded: Sequence[tf.Tensor] = ()) -> tuple[Tensors, Tensors]:
+        is_first = self._is_first
+        means, parts = super().send(dense, coded)
+        means = [tf.cast(mean, tensor.dtype) for mean, tensor in zip(means, dense, strict=True)]
+        head = [self.weight, self.cargo if is_first else self._unsent, self.shares]
+        self.weight, total, self.shares, *rest = packets.through(self._spread, head + means + parts)
+        self.cargo = total if is_first else self.cargo
+        return [_widened(mean) for mean in rest[: len(dense)]], rest[len(dense) :]
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype in _HALVES else tensor
+
+
+def _mean(rows: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+    rows = _widened(rows)
+    pairs = zip(tf.unstack(rows), tf.unstack(tf.cast(shares, rows.dtype)), strict=True)
+    return tf.add_n([row * share for row, share in pairs])

@@ -1,0 +1,138 @@
+"""A compressor at work: its memory of each variable, and the mean that it takes over a link."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist import graph, internals
+from tfdist.collectives import moves
+from tfdist.compression import Compressor
+from tfdist.compression.base import Memory
+from tfdist.compression.dense import Dense
+from tfdist.compression.wire import Wire
+from tfdist.errors import UsageError
+from tfdist.optimizers.gradients import Gradients, sum_dtype, times
+from tfdist.transport import Transport
+
+
+class Outcome(NamedTuple):
+    """The sum over a link, and the changes to the compressors' memory that go with it."""
+
+    total: Gradients
+    commits: tuple[Callable[[], None], ...] = ()
+
+    def settle(self) -> Gradients:
+        """Makes the changes, unless the update is one that will be skipped."""
+        if self.commits:
+            graph.when(self.total.is_finite(), lambda: [commit() for commit in self.commits])
+        return self.total
+
+
+class Channel:
+    """One compressor, or none, on behalf of an owner.
+
+    The owner is the `Exchanger` that keeps the memory. Without a compressor, a strategy will do.
+
+    A compressor sees this worker's mean gradient, whatever the batch size and the loss scale.
+    Sparse gradients pass it by, and travel as their distinct rows.
+    """
+
+    def __init__(self, owner: Any, name: str, compressor: Compressor | None) -> None:
+        self.compressor = checked(name, compressor) or Dense()
+        self._owner, self._name = owner, name
+        self._memories: dict[int, Memory] = {}
+        if self.compressor.momentum:
+            owner.require_no_momentum(type(compressor).__name__)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        for index, variable in enumerate(variables):
+            shape, dtype = tf.TensorShape(variable.shape), sum_dtype(variable.dtype).name
+            if self.compressor.compresses(shape):
+                self._memories[index] = {
+                    key: self._owner.add_own(
+                        f"{self._name}_{key}_{index}", value, dtype, np.shape(value) or tuple(shape)
+                    )
+                    for key, value in self.compressor.first_memory(shape).items()
+                }
+
+    def sum(
+        self, mine: Gradients, among: Transport, step: Any, kind: Callable[..., Wire] = Wire
+    ) -> Outcome:
+        """The sum over `among`, by a wire of `kind`. `step` counts the earlier exchanges."""
+        means = mine.means()
+        places = [i for i, mean in enumerate(means) if not isinstance(mean, tf.IndexedSlices)]
+        memories = [self._memory_of(mine.variables[i]) for i in places]
+        dense, weight = [means[i] for i in places], tf.cast(mine.weight, tf.float32)
+
+        def through(compressor: Compressor) -> Any:
+            def wire(weight: tf.Tensor) -> Wire:
+                return kind(among, self._owner.bucket_bytes, weight, mine.cargo)
+
+            return _average(compressor, wire, weight, dense, memories, step)
+
+        if self.compressor.dense_steps:
+            is_early = step < self.compressor.dense_steps
+            results = tf.cond(is_early, lambda: through(Dense()), lambda: through(self.compressor))
+        else:
+            results = through(self.compressor)
+        averages, total_weight, cargo, changed = results
+
+        def average(mean: Any) -> Any:
+            if not isinstance(mean, tf.IndexedSlices):
+                return averages.pop(0)
+            rows = moves.sum_slices(among, times(mean, weight))
+            return times(rows, tf.math.divide_no_nan(1.0, total_weight))
+
+        def commit(shared: bool) -> None:
+            for memory, values in zip(memories, changed, strict=True):
+                for key, value in values.items():
+                    if memory and (key in self.compressor.SHARED) == shared:
+                        memory[key].assign(value)
+
+        def commit_all() -> None:
+            commit(shared=True)
+            # What a worker without rows has sent counted for nothing, so it is still to be sent.
+            graph.when(weight > 0, lambda: commit(shared=False))
+
+        values = [average(mean) for mean in means]
+        total = Gradients(mine.variables, values, total_weight, total_weight, cargo)
+        return Outcome(total, (commit_all,) if any(memories) else ())
+
+    def _memory_of(self, variable: Any) -> Memory | None:
+        if not self._memories:
+            return None
+        return self._memories.get(internals.variable_index(self._owner, variable))
+
+
+def checked(name: str, compressor: Any) -> Compressor | None:
+    if compressor is not None and not isinstance(compressor, Compressor):
+        raise UsageError(
+            f"`{name}` must be a compressor, such as `tfdist.compression.Float16()`, not "
+            f"{compressor!r}."
+        )
+    return compressor
+
+
+def _average(
+    compressor: Compressor,
+    open_wire: Callable[[tf.Tensor], Wire],
+    weight: tf.Tensor,
+    tensors: list[tf.Tensor],
+    memories: list[Memory | None],
+    step: Any,
+) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor, list[Memory]]:
+    """The means, the summed weight and cargo, and what each tensor's memory would become."""
+    changed = [{k: tf.convert_to_tensor(v) for k, v in (m or {}).items()} for m in memories]
+    large = [i for i, tensor in enumerate(tensors) if compressor.compresses(tensor.shape)]
+    small = sorted(set(range(len(tensors))) - set(large))
+    if large:  # a message may leave out an inf or a NaN, so its weight carries the news
+        total = tf.add_n([tf.cast(tf.reduce_sum(tensors[i]), tf.float32) for i in large])
+        weight = tf.where(tf.math.is_finite(total), weight, math.nan)
+    wire, plain = open_wire(weight), [compressor.narrow(tensors[i]) for i in small]
+    found = compressor.average(wire, plain, [(tensors[i], changed[i]) for i in large], step)
+    by_place = dict(zip(small + large, found, strict=True))
+    means = [tf.cast(by_place[i], tensor.dtype) for i, tensor in enumerate(tensors)]
+    return means, wire.weight, wire.cargo, changed

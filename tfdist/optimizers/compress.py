@@ -1,0 +1,49 @@
+"""Gradient compression among all workers."""
+
+from typing import Any
+
+import keras
+
+from tfdist.compression import Compressor
+from tfdist.errors import UsageError
+from tfdist.optimizers.channel import Channel
+from tfdist.optimizers.exchanger import Exchanger
+from tfdist.optimizers.gradients import Gradients
+from tfdist.optimizers.update import Proceed
+
+
+@keras.saving.register_keras_serializable("tfdist")
+class Compress(Exchanger):
+    """Exchanges gradients in a compressed form. The workers still hold the same weights.
+
+        model.compile(Compress(keras.optimizers.Adam(), compression.PowerSGD()), loss)
+
+    The gradients' weight and the moving statistics stay exact. A skipped update leaves the
+    residuals as they were. A single worker compresses too, so it can try a method out.
+
+    Args:
+        inner: A Keras optimizer, or another wrapper.
+        compressor: One from `tfdist.compression`, or your own.
+    """
+
+    SETTINGS = ("compressor",)
+
+    def __init__(
+        self,
+        inner: keras.Optimizer | str,
+        compressor: Compressor,
+        *,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(inner, name, **options)
+        if compressor is None:
+            raise UsageError("Compress needs a compressor. Without one, leave the wrapper out.")
+        self.compressor = compressor
+        self._channel = Channel(self, "compressor", compressor)
+
+    def build_state(self, variables: list[Any]) -> None:
+        self._channel.build(variables)
+
+    def exchange(self, gradients: Gradients, proceed: Proceed) -> None:
+        proceed(self._channel.sum(gradients, self.among, self.iterations.value).settle())

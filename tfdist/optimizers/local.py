@@ -1,0 +1,224 @@
+"""The base class of the methods under which each worker has weights of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist import graph, internals, part
+from tfdist.collectives import moves, packets
+from tfdist.compression.wire import Wire
+from tfdist.errors import UsageError
+from tfdist.optimizers.exchanger import Exchanger
+from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.update import Proceed
+from tfdist.transport import Transport
+
+#: Added to each worker's rows, so that a mean over workers that have had none is a plain mean.
+_NO_ROWS = 1e-10
+
+
+class LocalMethod(Exchanger):
+    """Lets the workers drift apart, and gives the model their consensus whenever it is read.
+
+    The model's variables hold either this worker's weights (`use_local`) or the consensus
+    (`use_consensus`), while the wrapper keeps the former. Training loops switch by themselves. If
+    the consensus has been changed in between, as by `set_weights`, all start again from that.
+
+    A subclass writes `step`.
+
+    Attributes:
+        clock: This worker's updates, a variable. It counts skipped ones too, so that all workers
+            come to an exchange together.
+    """
+
+    keeps_workers_apart = True
+
+    #: Whether the workers wait for each other only in `use_consensus`.
+    is_asynchronous = False
+
+    def __init__(self, inner: keras.Optimizer | str, name: str | None, **options: Any) -> None:
+        super().__init__(inner, name, **options)
+        if self.use_ema:
+            raise UsageError(
+                f"Under {type(self).__name__} each worker would keep another moving average of the "
+                "weights, none of them the consensus. Remove `use_ema`."
+            )
+        self.clock = self.add_state("clock", 0, "int64")
+        self._rows = self.add_own("rows", 0, "float32")  # that this worker's weights stand for
+        self._digest = self.add_own("digest", 0, "int64")  # of the consensus that was handed out
+        self.keep_untracked(
+            _statistics=[],
+            _is_local=graph.scratch(False),
+            _own_statistics=graph.scratch(lambda: tf.zeros([0], tf.float64), shape=[None]),
+        )
+
+    def use_local(self) -> None:
+        """Gives the variables this worker's weights. A loop of your own calls it before a step."""
+        if self.built:
+            graph.when(~self._is_local, self._resume)
+
+    def use_consensus(self) -> None:
+        """Gives the variables the consensus. This is collective, unless they hold it already."""
+        if self.built:
+            graph.when(self._is_local.read_value(), self._pause)
+
+    def track(self, statistics: Sequence[Any]) -> None:
+        """Names the moving statistics that belong to the consensus. `fit` does that by itself."""
+        for variable in statistics:
+            if variable.aggregation == "sum":
+                raise UsageError(
+                    f"{type(self).__name__} averages the workers' non-trainable variables, but "
+                    f'{variable.path!r} has `aggregation="sum"`. Make it a metric.'
+                )
+        self.keep_untracked(_statistics=list(statistics))
+
+    # What a subclass supplies.
+
+    def step(self, gradients: Gradients, proceed: Proceed) -> None:
+        """One update of this worker, and any exchange. `clock` counts the updates before it."""
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """Takes the variables' values, which are the same everywhere, for the common model."""
+
+    def consensus(self) -> list[tf.Tensor]:
+        """The weights to evaluate and save, then the statistics. By default, the workers' means."""
+        return self.mean(self.model_variables)
+
+    def open(self) -> None:
+        """Local work begins."""
+
+    def close(self) -> None:
+        """Local work ends, on every worker."""
+
+    @property
+    def cohort(self) -> Transport:
+        """The workers that share each of this worker's updates."""
+        return self.among.group([self.among.members[self.among.rank]])
+
+    # What a subclass may use.
+
+    @property
+    def trained(self) -> list[Any]:
+        return internals.known_variables(self)
+
+    @property
+    def model_variables(self) -> list[Any]:
+        return [*self.trained, *self._statistics]
+
+    @property
+    def rows(self) -> tf.Tensor:
+        """This worker's weight in a mean."""
+        return self._rows.value + _NO_ROWS
+
+    def mean(self, values: Sequence[Any], weight: Any = None) -> list[tf.Tensor]:
+        """Means over all workers, in one all-reduce. Each counts by its rows, or by `weight`."""
+        weight = self.rows if weight is None else weight
+        wire = Wire(self.among, self.bucket_bytes, weight, tf.zeros([0]))
+        return wire.send(wide(values))[0] if values else []
+
+    def update(self, gradients: Gradients, proceed: Proceed) -> None:
+        """Proceeds, unless there are no rows, on which momentum and decay would still act."""
+        graph.when(gradients.weight != 0, lambda: proceed(gradients))
+
+    def slots_for(self, gradients: Gradients, slots: Sequence[Any]) -> list[Any]:
+        """Of one slot for each trained variable, those of the variables that have a gradient."""
+        return [slots[internals.variable_index(self, v)] for v in gradients.variables]
+
+    # The machinery.
+
+    def build_state(self, variables: list[Any]) -> None:
+        self._own_weights = self.add_slots("own", variables, own=True)
+
+    def exchange(self, gradients: Gradients, proceed: Proceed) -> None:
+        if part.current() is None:
+            graph.when(~self._is_local, self._resume_late)
+        self.step(gradients, proceed)
+        self.clock.assign_add(1)
+
+    def stage_update(self, gradients: Gradients, proceed: Proceed) -> None:
+        self._rows.assign_add(gradients.weight)
+        proceed(gradients)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        self.use_consensus()
+
+    def _resume(self) -> None:
+        def restore() -> None:
+            assign(self.trained, self._own_weights)
+            assign(self._statistics, unflatten(self._own_statistics, self._statistics))
+
+        graph.when(self._fingerprint() == self._digest.value, restore, self.restart)
+        self._is_local.assign(True)
+        self.open()
+
+    def _resume_late(self) -> None:
+        before = self._fingerprint()
+        self._resume()
+        error = UsageError(
+            "These gradients were taken at the consensus, not at this worker's own weights. In a "
+            "loop of your own, call `optimizer.use_local()` before each forward pass."
+        )
+        graph.require(self._fingerprint() == before, error)
+
+    def _pause(self) -> None:
+        self.meet("reading or replacing the weights")
+        self.close()
+        assign(self._own_weights, self.trained)
+        self._own_statistics.assign(flatten(self._statistics, tf.float64))
+        with self.among.uncounted():
+            assign(self.model_variables, self.consensus())
+        self._digest.assign(self._fingerprint())
+        self._is_local.assign(False)
+
+    def _fingerprint(self) -> tf.Tensor:
+        data = packets.pack([tf.convert_to_tensor(variable) for variable in self.model_variables])
+        return tf.bitcast(tf.fingerprint(data[None]), tf.int64)[0]
+
+    def before_saving(self) -> bool:
+        self.use_consensus()
+        return super().before_saving()
+
+    def import_state(self, state: dict[str, np.ndarray]) -> None:
+        if self._is_local:
+            self.close()
+            self._is_local.assign(False)
+        super().import_state(state)
+
+    def export_own(self) -> dict[str, np.ndarray]:
+        return {"statistics": self._own_statistics.numpy(), **super().export_own()}
+
+    def import_own(self, state: dict[str, np.ndarray]) -> None:
+        self._own_statistics.assign(state.pop("statistics"))
+        super().import_own(state)
+
+
+def wide(values: Sequence[Any]) -> list[tf.Tensor]:
+    """Variables or tensors, in at least float32."""
+    return [tf.cast(tf.convert_to_tensor(value), sum_dtype(value.dtype)) for value in values]
+
+
+def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(tf.cast(tf.convert_to_tensor(value), variable.dtype))
+
+
+def minus(these: Sequence[Any], those: Sequence[Any]) -> list[tf.Tensor]:
+    return [a - b for a, b in zip(wide(these), wide(those), strict=True)]
+
+
+def move(variables: Sequence[Any], changes: Sequence[tf.Tensor], factor: float = 1.0) -> None:
+    """Adds `factor` times its change to each variable."""
+    pairs = zip(wide(variables), changes, strict=True)
+    assign(variables, [value + factor * tf.cast(change, value.dtype) for value, change in pairs])
+
+
+def flatten(values: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    return moves.pack([tf.zeros([0], dtype), *(tf.cast(value, dtype) for value in wide(values))])
+
+
+def unflatten(flat: Any, like: Sequence[Any]) -> list[tf.Tensor]:
+    return moves.unpack(tf.convert_to_tensor(flat), wide(like)) if like else []

@@ -1,0 +1,132 @@
+"""State that the first member keeps, and that all use at their own pace.
+
+A thread answers for the first member, so nobody waits for another's step. It runs from `open` until
+every member has called `close`, which is where they meet.
+"""
+
+import copy
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.errors import UsageError, WorkerError
+from tfdist.transport.base import Transport
+
+_POLL_SECONDS = 5e-4
+
+
+class Desk(Protocol):
+    """The state, in NumPy. It is given one request at a time."""
+
+    def answer(self, member: int, request: np.ndarray) -> np.ndarray | None:
+        """Acts on a vector, and returns the reply if the member waits for one."""
+
+    def farewell(self, member: int) -> np.ndarray:
+        """A member's last reply, once all requests are in."""
+
+
+class Server:
+    """Each member's end of the line. Its methods work eagerly and in a graph.
+
+    Args:
+        desk: Makes the state from the vector that the first member gives to `open`.
+        dtype: That of requests and replies.
+    """
+
+    def __init__(
+        self, among: Transport, desk: Callable[[np.ndarray], Desk], dtype: tf.DType
+    ) -> None:
+        if among.size > 1 and among.name != "mpi":
+            raise UsageError(
+                f"Asynchronous modes need the `mpi` transport, and this job uses `{among.name}`. "
+                'Give the strategy `transport="mpi"`, or choose a synchronous mode.'
+            )
+        self._among, self._tag, self._dtype = among, among.new_tag(), dtype
+        self._threads_end = copy.copy(among)  # so that `uncounted` holds for one thread alone
+        self._make_desk = desk
+        self._lock = threading.Lock()
+
+    def open(self, start: tf.Tensor) -> None:
+        def begin(start: np.ndarray) -> np.bool_:
+            self._desk = self._make_desk(start.copy())
+            self._thread = threading.Thread(target=self._serve, daemon=True)
+            self._thread.start()
+            return np.True_
+
+        if self._among.rank == 0:
+            self._among.converse(begin, [start], tf.bool)
+
+    def tell(self, request: tf.Tensor) -> None:
+        """Makes a request that has no reply, and does not wait for it to arrive."""
+
+        def tell(request: np.ndarray) -> np.bool_:
+            self._answer(0, request)
+            return np.True_
+
+        if self._among.rank:
+            self._among.send([request], 0, self._tag)
+        else:
+            self._among.converse(tell, [request], tf.bool)
+
+    def ask(self, request: tf.Tensor) -> tf.Tensor:
+        def ask(request: np.ndarray) -> np.ndarray | None:
+            if self._among.rank == 0:
+                return self._answer(0, request)
+            self._among.send([tf.constant(request)], 0, self._tag)
+            return self._among.hear(self._dtype, 0, self._tag)
+
+        return self._among.converse(ask, [request], self._dtype)
+
+    def close(self, dtype: tf.DType) -> tf.Tensor:
+        """Waits for all members, and returns this one's farewell, which is of `dtype`."""
+        among = self._among
+
+        def close() -> np.ndarray:
+            if among.rank:
+                with among.uncounted():  # a scalar, unlike any request
+                    among.send([tf.zeros([], self._dtype)], 0, self._tag)
+                return among.hear(dtype, 0, self._tag)
+            self._thread.join(among.timeout)
+            if self._thread.is_alive():
+                raise WorkerError(
+                    f"Not all workers came to meet the others within {among.timeout:g} s. If one "
+                    "is that far behind, evaluate more often or raise the strategy's `timeout`."
+                )
+            with among.uncounted():
+                for member in range(1, among.size):
+                    among.send([tf.constant(self._desk.farewell(member))], member, self._tag)
+                for member in range(1, among.size):
+                    among.hear(tf.bool, member, self._tag)
+            return self._desk.farewell(0)
+
+        farewell = among.converse(close, [], dtype)
+        if among.rank:  # the first member may exit next, and must not take a farewell with it
+            with among.uncounted():
+                among.send([tf.constant(True)], 0, self._tag)
+        return farewell
+
+    def _answer(self, member: int, request: np.ndarray) -> np.ndarray | None:
+        with self._lock:
+            return self._desk.answer(member, request)
+
+    def _serve(self) -> None:
+        among, spec = self._threads_end, tf.TensorSpec(None, self._dtype)
+        present = list(range(1, among.size))
+        for member in present:
+            among.expect(1, member, self._tag)
+        while present:
+            ready = [member for member in present if among.has_message(member, self._tag)]
+            for member in ready:
+                request = among.receive([spec], member, self._tag)[0].numpy()
+                if request.ndim == 0:
+                    present.remove(member)
+                    continue
+                among.expect(1, member, self._tag)
+                if (reply := self._answer(member, request)) is not None:
+                    among.send([tf.constant(reply)], member, self._tag)
+            if not ready:
+                time.sleep(_POLL_SECONDS)
