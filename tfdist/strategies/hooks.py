@@ -71,7 +71,7 @@ def _on_compile(
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
     optimizer = _as_ours(keras.optimizers.get(optimizer), float16)
     stock(optimizer and strategy.wrap(optimizer), *args, **options)
-    if model.built:
+    if model.built or not isinstance(model, keras.Sequential):  # that one gets its graph from data
         strategy.place(model)
 
 
