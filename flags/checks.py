@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tfdist.flags import exchange
 from tfdist.flags.option import Values, spelt
 
 #: Pairs that say one thing in two ways. Giving either sets aside what a configuration has of both.
@@ -38,6 +39,7 @@ def problems(v: Values) -> Iterator[str]:
     if span & (span - 1) or replicas % span:
         yield f"--BN-span {span} must be a power of 2 that divides the replicas, here {replicas}."
     yield from _pipeline_problems(v)
+    yield from exchange.problems(v)
 
 
 def _pipeline_problems(v: Values) -> Iterator[str]:

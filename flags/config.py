@@ -11,6 +11,7 @@ from tfdist.flags import checks, configfile, data, saved
 from tfdist.flags.checkpoints import Checkpoints
 from tfdist.flags.data import Data, Preprocessing
 from tfdist.flags.device import Device, Ipu
+from tfdist.flags.exchange import Algorithm, Compression, Groups
 from tfdist.flags.logs import Logs
 from tfdist.flags.model import EfficientNet, Model
 from tfdist.flags.optimiser import Optimiser
@@ -43,6 +44,9 @@ class Config:
     precision: Precision
     workers: Workers
     pipeline: Pipeline
+    algorithm: Algorithm
+    compression: Compression
+    hierarchy: Groups
     checkpoints: Checkpoints
     logs: Logs
     device: Device

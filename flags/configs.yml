@@ -264,3 +264,67 @@ mk2_efficientnet_b4_g16_64ipus_LARS:
   base_learning_rate_exponent: -9.5
   warmup_epochs: 50
   available_memory_proportion: 0.2
+
+# Reference experiments for slow links. Those on MNIST also run with --dataset fashion_mnist.
+
+easgd_mlp:  # Zhang, Choromanska and LeCun's method
+  dataset: mnist
+  model: mlp
+  loss: mse
+  replicas: 4
+  batch_size: 60
+  iterations: 10000
+  learning_rate: 0.01
+  lr_schedule: constant
+  warmup_epochs: 0
+  algorithm: easgd
+  easgd_mode: round_robin
+  easgd_alpha: 0.01
+  sync_period: 5
+  seed: 73
+  log_freq: 100
+  eval_every: 1000
+  epochs_per_ckpt: 4
+
+consensus_allreduce: &consensus  # after Volkov and Shishatskiy's comparison
+  dataset: fashion_mnist
+  model: bn_mlp
+  BN_decay: 0.9
+  replicas: 4
+  data_slice_idx: [0, 1, 2, 3]
+  batch_size: 2500
+  epochs: 10
+  optimiser: adam
+  learning_rate: 3e-4
+  lr_schedule: constant
+  warmup_epochs: 0
+  seed: 1234
+  logs_per_epoch: 1
+
+consensus_dane:
+  <<: *consensus
+  algorithm: dane
+  local_steps: 10
+  repeat_batch: true
+  dane_mu: 1e-4
+
+consensus_admm:
+  <<: *consensus
+  algorithm: admm
+  local_steps: 10
+  repeat_batch: true
+  admm_rho: 0.1
+
+hierarchy_lenet:  # after GeoMX's example
+  dataset: mnist
+  model: lenet
+  replicas: 4
+  group_size: 2
+  compression: fp16
+  batch_size: 32
+  epochs: 5
+  optimiser: adam
+  learning_rate: 0.01
+  lr_schedule: constant
+  warmup_epochs: 0
+  logs_per_epoch: 4

@@ -26,6 +26,11 @@ _UNSPLIT = {
     "mixup_alpha": 0.0,
     "cutmix_lambda": 1.0,
     "mlperf_logging": False,
+    "algorithm": "allreduce",
+    "compression": "none",
+    "group_size": None,
+    "split_by_class": False,
+    "data_slice_idx": (),
 }
 _OF_THAT_RUN = {"replicas": 1, "wandb": False, "log_all_instances": False}
 

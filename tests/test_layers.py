@@ -22,7 +22,7 @@ LAYERS = (
     ("models", "data"),
     ("flags",),
     ("trainer",),
-    ("train", "evaluate", "average", "upload"),
+    ("train", "evaluate", "average", "upload", "compare"),
 )
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 

@@ -12,6 +12,7 @@ from tests.trainer.support import TestCase, parse, shows
 from tfdist.data import streams
 from tfdist.trainer import feed
 from tfdist.trainer.commands import shell
+from tfdist.trainer.slices import Share
 
 MIXED = "--mixup-alpha 0.5 --cutmix-lambda 0.6"
 SETS = {
@@ -33,7 +34,7 @@ class FeedTest(TestCase):
         self.feed = feed.Feed(config, self.images.description, keras.Model(image, image * 1))
         sample = feed.sample_of(self.images)[0] if config.data.synthetic_data else None
         batches = self.feed.training(
-            self.images, tf.distribute.InputContext(), 1, 0, lambda y: tf.one_hot(y, 1000)
+            self.images, Share(self.images.train, 0, 1, 1), 0, lambda y: tf.one_hot(y, 1000)
         )
         inputs, targets = next(iter(batches))
         seen = self.feed.trained_model(sample)(inputs, training=True)

@@ -19,7 +19,7 @@ from tfdist.trainer.reports import naming
 
 FILES = (
     ".lock arguments.json checkpoint ckpt-0.npz ckpt-25.npz ckpt-45.npz class_names.json "
-    "history.png log.txt model.keras training.csv validation.csv"
+    "costs.csv history.png log.txt model.keras training.csv validation.csv"
 )
 
 OWN_MODEL = """

@@ -17,6 +17,7 @@ from tfdist import models
 from tfdist.data import Description, ImageSet, augment, mixing, streams
 from tfdist.flags import Config
 from tfdist.trainer import objective
+from tfdist.trainer.slices import Share
 
 
 class _Step(NamedTuple):
@@ -62,10 +63,8 @@ class Feed:
         image = keras.Input(self._images.shape, name="image")
         return keras.Model(image, self._network(self._normalise(image)), name=self._network.name)
 
-    def training(
-        self, images: ImageSet, place: Any, seed: int, start: int, shares: Any
-    ) -> tf.data.Dataset:
-        """Endless micro-batches from position `start` on. `shares` makes labels dense targets."""
+    def training(self, images: ImageSet, share: Share, done: int, shares: Any) -> tf.data.Dataset:
+        """Endless micro-batches, but the first `done`. `shares` makes labels dense targets."""
         size, options = self._config.training.batch_size, self._config.preprocessing
         if self._config.data.synthetic_data:
             return (
@@ -84,12 +83,12 @@ class Feed:
             return self._inputs(pixels, keys, training=True), labels
 
         batches = streams.training(
-            images.train,
+            share.records,
             size,
-            seed,
-            place.input_pipeline_id,
-            place.num_input_pipelines,
-            start=start,
+            share.seed,
+            share.rank,
+            share.readers,
+            start=done * size * share.readers,
             distort=not options.train_with_valid_preprocessing,
             **self._reading(),
         )

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdist import files, graph, models
 from tfdist.data import ImageSet
 from tfdist.flags import Config
-from tfdist.trainer import feed, network, objective, optimisers
+from tfdist.trainer import feed, network, objective, optimisers, slices
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.schedules import LearningRate
@@ -60,12 +60,18 @@ class Job:
 
     def training(self, iteration: int = 0) -> Any:
         """The batches from that update on."""
+        count, uses = (
+            self.config.training.gradient_accumulation_count,
+            self.plan.iterations_per_batch,
+        )
 
         def mine(place: Any) -> tf.data.Dataset:
-            start = iteration * self.plan.total_batch_size
-            batches = self.feed.training(
-                self.images, place, self.seed, start, self.objective.shares
-            )
+            replica, replicas = place.input_pipeline_id, place.num_input_pipelines
+            share = slices.share_of(self.config, self.images.train, replica, replicas, self.seed)
+            done, used = divmod(iteration, uses)
+            batches = self.feed.training(self.images, share, done * count, self.objective.shares)
+            if uses > 1:
+                batches = _repeated(batches, count, uses).skip(used * count)
             if self.layout.micro_batches > 1:
                 batches = batches.batch(self.layout.micro_batches, drop_remainder=True).map(_joined)
             return self._ahead(batches)
@@ -127,6 +133,13 @@ class Job:
     def _ahead(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         depth = self.config.data.prefetch_depth
         return batches.prefetch(depth) if depth else batches
+
+
+def _repeated(batches: tf.data.Dataset, count: int, uses: int) -> tf.data.Dataset:
+    """Each run of `count` micro-batches, `uses` times over."""
+    runs = batches.batch(count, drop_remainder=True)
+    again = runs.flat_map(lambda *run: tf.data.Dataset.from_tensor_slices(run).repeat(uses))
+    return again.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
 
 
 def _joined(*batch: Any) -> Any:

@@ -9,6 +9,7 @@ from tfdist import models
 from tfdist.errors import UsageError
 from tfdist.flags import Config
 from tfdist.flags.model import FAMILIES
+from tfdist.trainer import exchange
 
 _SCHEDULES = {
     "Grouped": "gpipe",
@@ -29,7 +30,7 @@ class Layout:
 
     def __init__(self, config: Config) -> None:
         options = self._options = config.pipeline
-        self._workers = config.workers
+        self._config, self._workers = config, config.workers
         self.recomputes = options.enable_recomputation
         self.is_cut = options.pipeline or self.recomputes
         self.stages = options.shards
@@ -53,6 +54,8 @@ class Layout:
             "bucket_bytes": self._workers.max_cross_replica_buffer_size,
             "timeout": self._workers.timeout,
         }
+        if self._config.hierarchy.group_size:
+            return exchange.hierarchy(self._config, **link)
         if not self.is_cut:
             return tfdist.DataParallelStrategy(**link)
         return tfdist.PipelineStrategy(

@@ -26,6 +26,7 @@ class Plan:
     first_checkpoint_iteration: int
     iterations_per_sync: int  # 0 if there are none
     rmsprop_retention: float | None
+    iterations_per_batch: int = 1
 
     @classmethod
     def of(cls, config: Config, train_size: int) -> "Plan":
@@ -36,14 +37,20 @@ class Plan:
                 f"--batch-size {training.batch_size} is more than the {train_size:,} training "
                 "examples. Lower it."
             )
-        per_epoch = max(1, train_size // batch)
-        total = training.iterations or math.floor(train_size * exact(training.epochs or 0) / batch)
+        uses = config.algorithm.local_steps if config.algorithm.repeat_batch else 1
+        per_epoch = uses * max(1, train_size // batch)
+        batches = math.floor(train_size * exact(training.epochs or 0) / batch)
+        total = training.iterations or uses * batches
         if total == 0:
             raise UsageError(
                 f"--epochs {training.epochs:g} of {train_size:,} examples is less than one global "
                 f"batch of {batch:,}. Raise it, lower the batch, or give --iterations."
             )
-        epochs = exact(training.epochs) if training.epochs else Fraction(total * batch, train_size)
+        epochs = (
+            exact(training.epochs)
+            if training.epochs
+            else Fraction(total * batch, uses * train_size)
+        )
         warmup = total * exact(schedule.warmup_epochs) / epochs
         saves, workers = config.checkpoints, config.workers
         rate = schedule.abs_learning_rate
@@ -74,10 +81,11 @@ class Plan:
                 per_epoch, workers.syncs_per_epoch, workers.epochs_per_sync
             ),
             rmsprop_retention=_retention(config, batch),
+            iterations_per_batch=uses,
         )
 
     def epoch(self, iteration: int) -> float:
-        return iteration * self.total_batch_size / self.train_size
+        return iteration * self.total_batch_size / (self.train_size * self.iterations_per_batch)
 
     def calls(self, iteration: int) -> int:
         """How many calls of the graph it takes to get to `iteration`."""

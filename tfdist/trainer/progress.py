@@ -12,7 +12,7 @@ from tfdist.trainer.callbacks import Counting
 from tfdist.trainer.job import Job
 from tfdist.trainer.plan import fires
 from tfdist.trainer.reports import Reporters
-from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import CostRow, TrainingRow, ValidationRow
 
 
 class _Call(NamedTuple):
@@ -28,16 +28,20 @@ class Progress(Counting):
     """Runs on every worker, of which most have no reporters.
 
     Args:
-        seconds: The time that a resumed run has trained before.
+        earlier: Gives the rows of a class that a resumed run has written, whose totals go on.
 
     Attributes:
         last_training: The latest row of its kind, if any.
         last_validation: Likewise.
     """
 
-    def __init__(self, job: Job, iteration: int, reporters: Reporters, seconds: float) -> None:
+    def __init__(self, job: Job, iteration: int, reporters: Reporters, earlier: Any) -> None:
         super().__init__(job, iteration)
-        self._reporters, self._earlier_seconds = reporters, seconds
+        self._reporters = reporters
+        self._resumed, self._spent = (
+            vars(earlier(kind)[-1]) if earlier(kind) else collections.defaultdict(int)
+            for kind in (TrainingRow, CostRow)
+        )
         self._rate = tf.function(job.rate, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
@@ -81,8 +85,7 @@ class Progress(Counting):
             self._reporters.training(self.last_training)
 
     def _training_row(self) -> TrainingRow:
-        elapsed = time.perf_counter() - self._start
-        seconds = elapsed - sum(self.model.history.validation_seconds)
+        seconds = self._training_seconds()
         it_time = (seconds - self._at_last_row[1]) / (self.iteration - self._at_last_row[0])
         self._at_last_row = self.iteration, seconds
         loss_batch, accuracy_batch = _means([self._recent[-1]])
@@ -100,10 +103,10 @@ class Progress(Counting):
             train_acc_avg=accuracy_avg,
             it_time=it_time,
             img_per_sec=self.plan.total_batch_size / it_time,
-            total_time=self._earlier_seconds + elapsed,
+            total_time=self._resumed["total_time"] + time.perf_counter() - self._start,
             loss_scale=float(self.model.optimizer.scale),
             skipped_steps=self.iteration - self._applied,
-            bytes_sent=self.job.strategy.bytes_sent,
+            bytes_sent=self._resumed["bytes_sent"] + self.job.strategy.bytes_sent,
         )
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -117,6 +120,24 @@ class Progress(Counting):
             history.validation_seconds[-1],
         )
         self._reporters.validation(self.last_validation)
+        self._reporters.costs(self._cost_row())
+
+    def _cost_row(self) -> CostRow:
+        """Collective. Even asynchronous workers meet at a validation."""
+        strategy, spent = self.job.strategy, self._spent
+        mine = [strategy.bytes_sent, getattr(strategy, "bytes_sent_between_groups", 0)]
+        total, between = map(sum, zip(*strategy.transport.share("the costs", mine), strict=True))
+        return CostRow(
+            self.iteration,
+            self.plan.epoch(self.iteration),
+            spent["seconds"] + self._training_seconds(),
+            spent["bytes_inside_groups"] + total - between,
+            spent["bytes_between_groups"] + between,
+            self.iteration * self.job.config.training.gradient_accumulation_count,
+        )
+
+    def _training_seconds(self) -> float:
+        return time.perf_counter() - self._start - sum(self.model.history.validation_seconds)
 
 
 def _means(calls: Iterable[_Call]) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Opens the reports that the options ask of this worker."""
 
 from pathlib import Path
+from typing import Any
 
 from tfdist import files
 from tfdist.flags import Config
@@ -48,6 +49,10 @@ class Reporting:
 
             name = self.run.resolve().name if self.run else naming.run_name(config)
             reporters.add(WeightsAndBiases(logs.wandb_project, name, self.arguments, self.run))
+
+    def earlier(self, kind: type) -> list[Any]:
+        """The rows that a resumed run had written before, if this worker keeps logs."""
+        return self.directory.earlier[kind] if self.directory else []
 
 
 def place(config: Config) -> Path:

@@ -48,8 +48,7 @@ def _fit(
     job: Job, resumed_at: int | None, reporting: Reporting, reporters: Reporters, place: Path | None
 ) -> Progress:
     config, plan, first = job.config, job.plan, resumed_at or 0
-    rows = reporting.directory.earlier_training if reporting.directory else []
-    progress = Progress(job, first, reporters, rows[-1].total_time if rows else 0.0)
+    progress = Progress(job, first, reporters, reporting.earlier)
     hooks: list[Any] = [progress]
     if plan.iterations_per_sync:
         hooks.append(callbacks.Sync(job, first))
@@ -97,7 +96,7 @@ def _save_results(job: Job, reporting: Reporting) -> None:
 def _average(job: Job, reporting: Reporting, reporters: Reporters, place: Path | None) -> None:
     """Leaves the model with the weights of the last average."""
     plan, total = job.plan, job.plan.total_iterations
-    rows = reporting.directory.earlier_validation if reporting.directory else []
+    rows = reporting.earlier(ValidationRow)
     scored = job.from_chief("the averages", [row.name for row in rows if row.iteration == total])
     for name, checkpoint in checkpoints.averages(job, place if job.strategy.is_chief else None):
         reporters.note(f"Saved ckpt/{name}.")

@@ -30,6 +30,8 @@ def main(argv: Sequence[str]) -> int:
     plan = Plan.of(config.changed(iterations=1), max(len(images.train), config.training.batch_size))
     run = run_of(source) if source else None
     trained = saved.record(run) if run else vars(plan)
+    an_epoch = trained["train_size"] * trained.get("iterations_per_batch", 1)
+    epochs_an_update = trained["total_batch_size"] / an_epoch
     if place.rank == 0:
         RunDirectory.check(config)
     warnings = [] if paths else ["There is no --restore-path, so the weights are random."]
@@ -38,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     from tfdist.trainer.job import Job
 
     job, line = Job(config, images, plan, seed=0), shell.command_line("evaluate", argv)
-    scoring.evaluate(job, paths, options, trained["total_batch_size"] / trained["train_size"], line)
+    scoring.evaluate(job, paths, options, epochs_an_update, line)
     return 0
 
 

@@ -53,6 +53,10 @@ def start_workers(name: str, argv: Sequence[str], config: Config) -> int | None:
     if config.workers.distributed:
         _join_tf_config()
     elif workers > 1 and launched() is None:
+        if len(config.hierarchy.data_slice_idx) == 1 < config.workers.replicas:
+            raise UsageError(
+                "All replicas would get one slice. Give --data-slice-idx one for each."
+            )
         return run_job([sys.executable, "-m", f"tfdist.{name}", *argv], workers, chief_speaks=True)
     return None
 

@@ -6,6 +6,7 @@ import keras
 
 from tfdist import optimizers
 from tfdist.flags import Config
+from tfdist.trainer import exchange
 from tfdist.trainer.optimisers import halves, rules
 from tfdist.trainer.optimisers.base import Decay, Rule, Storage
 from tfdist.trainer.plan import Plan
@@ -14,7 +15,7 @@ from tfdist.trainer.plan import Plan
 def build(config: Config, plan: Plan, rate: Any, large_images: bool, seed: int) -> keras.Optimizer:
     precision = config.precision
     decay = Decay(config.optimiser.weight_decay, ("beta", "gamma") if large_images else ())
-    optimizer = _rule(config, plan, rate, decay, _storage(config, seed))
+    optimizer = exchange.wrapped(_rule(config, plan, rate, decay, _storage(config, seed)), config)
     # A pipeline adds up its micro-batches itself.
     steps = 1 if config.pipeline.pipeline else config.training.gradient_accumulation_count
     optimizer = optimizers.Accumulate(optimizer, steps)

@@ -84,6 +84,7 @@ class Adam(Rule):
     SLOTS: ClassVar = {"mean": "zeros", "square": "zeros"}
     NEEDS_FLOAT32 = True  # squared gradients vanish in float16
     BETAS = (0.9, 0.999)
+    beta_1 = BETAS[0]  # where the library looks for a momentum that its own would double
     EPSILON = 1e-7
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:

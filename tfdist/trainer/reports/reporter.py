@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
-from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import CostRow, TrainingRow, ValidationRow
 
 
 class Reporter:
@@ -26,6 +26,8 @@ class Reporter:
     def training(self, row: TrainingRow) -> None: ...
 
     def validation(self, row: ValidationRow) -> None: ...
+
+    def costs(self, row: CostRow) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 

@@ -1,4 +1,4 @@
-"""What a run reports. The fields are the columns of its two CSV files."""
+"""What a run reports. The fields are the columns of its CSV files."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -75,8 +75,22 @@ class ValidationRow:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class CostRow:
+    """What the run has cost up to a validation. Bytes are summed over the workers."""
+
+    iteration: int
+    epoch: float
+    seconds: float
+    bytes_inside_groups: int
+    bytes_between_groups: int
+    gradient_evaluations: int
+
+
+Row = TrainingRow | ValidationRow | CostRow
+
 #: The file of each kind of row.
-TABLES = {TrainingRow: "training.csv", ValidationRow: "validation.csv"}
+TABLES = {TrainingRow: "training.csv", ValidationRow: "validation.csv", CostRow: "costs.csv"}
 
 
 def measures(row: TrainingRow | ValidationRow) -> dict[str, float]:

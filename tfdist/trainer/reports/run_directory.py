@@ -15,7 +15,7 @@ from tfdist.errors import UsageError
 from tfdist.flags import Config, saved
 from tfdist.trainer.reports import tables
 from tfdist.trainer.reports.reporter import Reporter
-from tfdist.trainer.reports.rows import TABLES, TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import TABLES, CostRow, Row, TrainingRow, ValidationRow
 
 _FILES = (saved.FIRST, "log.txt", *TABLES.values(), "model.keras", "history.png", "checkpoint")
 
@@ -28,8 +28,7 @@ class RunDirectory(Reporter):
             they will be written again.
 
     Attributes:
-        earlier_training: The rows that a resumed run had written before.
-        earlier_validation: Likewise.
+        earlier: The rows that a resumed run had written before, by their class.
     """
 
     def __init__(
@@ -42,8 +41,7 @@ class RunDirectory(Reporter):
         try:
             self._claim(is_new=resumed_at is None)
             last = -1 if resumed_at is None else resumed_at
-            self.earlier_training = self._keep_rows(TrainingRow, last)
-            self.earlier_validation = self._keep_rows(ValidationRow, last)
+            self.earlier = {kind: self._keep_rows(kind, last) for kind in TABLES}
             versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
             self.write_json(
                 saved.FIRST if resumed_at is None else saved.RESUMED, arguments | versions
@@ -71,10 +69,15 @@ class RunDirectory(Reporter):
             file.write(text + "\n")
 
     def training(self, row: TrainingRow) -> None:
-        self._report(row)
+        self._append(row)
+        self.log(str(row))
 
     def validation(self, row: ValidationRow) -> None:
-        self._report(row)
+        self._append(row)
+        self.log(str(row))
+
+    def costs(self, row: CostRow) -> None:
+        self._append(row)
 
     def close(self, failed: bool) -> None:
         os.close(self._lock)
@@ -101,11 +104,10 @@ class RunDirectory(Reporter):
             _write_rows(file, (vars(row).values() for row in rows))
         return rows
 
-    def _report(self, row: TrainingRow | ValidationRow) -> None:
+    def _append(self, row: Row) -> None:
         path = self.path / TABLES[type(row)]
         with files.writing(path), _open(path, "a") as file:
             _write_rows(file, [vars(row).values()])
-        self.log(str(row))
 
 
 def _require_unused(path: Path) -> None:

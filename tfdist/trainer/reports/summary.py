@@ -53,9 +53,18 @@ def settings(
             f"{config.optimiser.optimiser}, {config.schedule.lr_schedule} rate of "
             f"{plan.peak_learning_rate:.4g}, {plan.warmup_iterations:,.0f} updates of warm-up"
         ),
+        **_exchange(config),
         "Run directory": folder or "none",
     }
     return "\n".join([*config.notices, *(f"{name + ':':15}{fact}" for name, fact in facts.items())])
+
+
+def _exchange(config: Config) -> dict[str, str]:
+    groups, compression = config.hierarchy, config.compression.compression
+    parts = [config.algorithm.algorithm] * (config.algorithm.algorithm != "allreduce")
+    parts += [f"groups of {groups.group_size}, {groups.group_mode}"] * bool(groups.group_size)
+    parts += [f"{compression} compression"] * (compression != "none")
+    return {"Exchange": ", ".join(parts)} if parts else {}
 
 
 def outcome(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tfdist.errors import UsageError
-from tfdist.trainer.reports.rows import TABLES, TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import TABLES, CostRow, TrainingRow, ValidationRow
 
-Row = TypeVar("Row", TrainingRow, ValidationRow)
+Row = TypeVar("Row", TrainingRow, ValidationRow, CostRow)
 
 
 def read(folder: Path, kind: type[Row]) -> list[Row]:

@@ -1,0 +1,37 @@
+"""Which examples a replica trains on: any, or those of a slice of its own."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfdist.data import Records
+from tfdist.errors import UsageError
+from tfdist.flags import Config
+
+
+class Share(NamedTuple):
+    """A stream of `records`, which is dealt to `readers` replicas, of which this is `rank`."""
+
+    records: Any
+    rank: int
+    readers: int
+    seed: int
+
+
+def share_of(config: Config, records: Any, replica: int, replicas: int, seed: int) -> Share:
+    options = config.hierarchy
+    if not (options.split_by_class or options.data_slice_idx):
+        return Share(records, replica, replicas, seed)
+    if len(records) < replicas:
+        raise UsageError(f"{len(records)} examples cannot be cut into {replicas} slices.")
+    order = np.arange(len(records))
+    if options.split_by_class:
+        if not isinstance(records, Records):
+            raise UsageError(
+                "--split-by-class needs every label before training, and so a set that is held in "
+                "memory: digits, mnist, fashion_mnist, or CIFAR with its cache."
+            )
+        order = np.argsort(records.take(order).labels, kind="stable")
+    given = options.data_slice_idx or range(replicas)
+    rows = np.array_split(order, replicas)[given[replica % len(given)]]
+    return Share(records.take(rows), 0, 1, seed + replica)
