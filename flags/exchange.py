@@ -131,15 +131,15 @@ class Compression:
         "Gradients with fewer entries are sent whole.",
         when=_compression(*_SPARSE),
     )
-    compression_rank: int | None = option(
+    compression_rank: int = option(
         whole(1),
-        Computed("the library's", lambda _: None),
+        4,
         "The rank of each gradient's factors.",
         when=_compression("powersgd"),
     )
     compression_warmup: int | None = option(
         whole(0),
-        Computed("the library's", lambda _: None),
+        Computed("10 for powersgd, 0 for topk", lambda _: None),
         "For powersgd, the first updates that are sent whole. For topk, the updates at each of the "
         "ratios 1/4, 1/16, ... on the way down.",
         when=_compression("topk", "powersgd"),

@@ -13,6 +13,7 @@ LAYERS = (
     ("part", "batches"),
     ("transport",),
     ("collectives",),
+    ("compression",),
     ("optimizers",),
     ("step",),
     ("pipeline",),

@@ -10,8 +10,12 @@ from absl.testing import parameterized
 
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table
+from tfdist.compression import Float16, PowerSGD, TopK
 from tfdist.errors import UsageError
-from tfdist.optimizers import Accumulate, LossScale
+from tfdist.optimizers import ADMM, DANE, EASGD, Accumulate, Compress, DiLoCo, LocalSGD, LossScale
+from tfdist.optimizers.hierarchy import FSA, HFA, MixedSync
+from tfdist.optimizers.local import LocalMethod
+from tfdist.optimizers.wrapper import find
 
 #: Name -> how to wrap, the batches in an update, and whether an overflow is skipped.
 WRAPPERS = {
@@ -19,6 +23,21 @@ WRAPPERS = {
     "Accumulate": (lambda inner: Accumulate(inner, 3), 3, False),
     "LossScale_Accumulate": (lambda inner: LossScale(Accumulate(inner, 2)), 2, True),
     "Accumulate_LossScale": (lambda inner: Accumulate(LossScale(inner, 8, False), 2), 2, True),
+}
+
+#: The wrappers that own the exchange. Their update rules have tests of their own.
+EXCHANGERS = {
+    "Float16": lambda inner: Compress(inner, Float16()),
+    "TopK": lambda inner: Compress(inner, TopK(0.3, momentum=0.5, warmup_steps=1)),
+    "PowerSGD": lambda inner: Compress(inner, PowerSGD(1, dense_steps=1)),
+    "LocalSGD": lambda inner: LocalSGD(inner, 3, warmup_steps=1),
+    "DiLoCo": lambda inner: DiLoCo(inner, 3),
+    "EASGD": lambda inner: EASGD(inner, 0.2, 3, momentum=0.5, mode="round_robin"),
+    "DANE": lambda inner: DANE(inner, 3, 0.1),
+    "ADMM": lambda inner: ADMM(inner, 3, 0.5),
+    "FSA": lambda inner: FSA(inner, TopK(0.5), TopK(0.3)),
+    "HFA": lambda inner: HFA(inner, TopK(0.5), TopK(0.3), 1, 3),
+    "MixedSync": lambda inner: MixedSync(inner, TopK(0.5), None, 0.04),
 }
 
 
@@ -43,6 +62,7 @@ every_row = parameterized.named_parameters(
     for wrapper, inner in itertools.product(WRAPPERS, OPTIMIZERS)
 )
 every_wrapper = parameterized.named_parameters((f"_{name}", *row) for name, row in WRAPPERS.items())
+every_exchanger = parameterized.named_parameters((f"_{n}", wrap) for n, wrap in EXCHANGERS.items())
 
 UPDATES = 4
 
@@ -206,3 +226,85 @@ class WrapperTest(oracle.TestCase):
     def test_misuse(self, build, message):
         with self.assertRaisesRegex(UsageError, message):
             build()
+
+
+class ExchangerTest(oracle.TestCase):
+    def train(self, wrap, windows, steps=1, spoilt=None, restart=None):
+        """The weights after some windows of two batches, each given whole or as `steps`."""
+
+        def created():
+            with self.strategy.scope():
+                variables = [*weights(), keras.Variable(np.zeros((6, 5), "float32"))]
+                optimizer = wrap(keras.optimizers.Adagrad(0.1))
+                optimizer.build(variables)
+            return variables, optimizer
+
+        variables, optimizer = created()
+        for window, parts in itertools.product(windows, np.reshape([0, 1], (steps, -1))):
+            if method := find(optimizer, LocalMethod):
+                method.use_local()
+            scale = optimizer.scale_loss(tf.constant(1.0))
+            batches = 2 * window + parts
+            kernel, bias, rows, _ = zip(*(gradients(b, self.rank) for b in batches), strict=True)
+            matrix = [np.random.default_rng([b, self.rank]).normal(size=(6, 5)) for b in batches]
+            matrix = [tf.constant(m, tf.float32) for m in matrix]
+            if spoilt in batches and self.rank == self.size - 1:
+                matrix[0] += np.pad([[np.inf]], [(5, 0), (4, 0)])
+            scale /= len(batches)
+            values = tf.concat([part.values for part in rows], 0)
+            indices = tf.concat([part.indices for part in rows], 0)
+            rows = tf.IndexedSlices(values * scale, indices, tf.constant([6, 2]))
+            given = [sum(kernel) * scale, sum(bias) * scale, rows, None, sum(matrix) * scale]
+            self.strategy.run(optimizer.apply, (given, variables))
+            if restart in batches:
+                optimizer.save_own_variables(store := {})
+                saved, (variables, optimizer) = variables, created()
+                for variable, value in zip(variables, saved, strict=True):
+                    variable.assign(value)
+                with self.strategy.scope():
+                    optimizer.load_own_variables(store)
+        optimizer.finalize_variable_values(variables)
+        self.optimizer = optimizer
+        return [variable.numpy() for variable in variables]
+
+    @every_exchanger
+    @workers.on(2, *workers.extra(3))
+    def test_nesting_a_restart_and_an_overflow(self, wrap):
+        def outside(inner):
+            return LossScale(Accumulate(wrap(inner), 2))
+
+        def inside(inner):
+            return wrap(Accumulate(LossScale(inner, 8, False), 2))
+
+        bare = self.train(wrap, range(UPDATES))
+        self.assertSameOnAllWorkers(bare)
+        self.assertNotAllClose(bare[-1], np.zeros((6, 5)), atol=1e-3)
+        self.assertSame(self.train(outside, range(UPDATES), 2, restart=4), bare)
+
+        spoilt = self.train(inside, range(UPDATES), 2, spoilt=5)
+        alone = isinstance(self.optimizer, LocalMethod) and self.optimizer.cohort.size == 1
+        skips = not alone or self.rank == self.size - 1
+        self.assertEqual(int(self.optimizer.iterations), UPDATES - skips)
+        self.assertTrue(all(np.isfinite(value).all() for value in spoilt))
+        if not alone:
+            self.assertSame(spoilt, self.train(wrap, (0, 1, 3)))
+
+    @every_exchanger
+    def test_config_round_trip(self, wrap):
+        config = keras.optimizers.serialize(LossScale(wrap(keras.optimizers.SGD(clipnorm=2.0))))
+        optimizer = keras.optimizers.deserialize(config)
+        self.assertEqual(keras.optimizers.serialize(optimizer), config)
+        self.assertEqual(optimizer.clipnorm, 2.0)
+
+    @every_exchanger
+    def test_a_second_owner_is_refused(self, wrap):
+        with self.assertRaisesRegex(UsageError, "both would own the exchange"):
+            wrap(LossScale(Compress("sgd", Float16())))
+
+    @every_exchanger
+    def test_a_stock_strategy_is_refused(self, wrap):
+        with oracle.mirrored().scope():
+            optimizer, variable = wrap(keras.optimizers.SGD()), keras.Variable([1.0])
+            optimizer.build([variable])
+        with self.assertRaisesRegex(UsageError, "needs one of tfdist's strategies"):
+            oracle.mirrored().run(lambda: optimizer.apply([tf.ones(1)], [variable]))

@@ -55,7 +55,7 @@ def plain_errors() -> Iterator[None]:
         raise getattr(errors, found[1])(found[2].replace("\\'", "'")) from None
 
 
-def scratch(value: Any, dtype: Any = None) -> tf.Variable:
+def scratch(value: Any, dtype: Any = None, shape: Any = None) -> tf.Variable:
     """A variable for this worker's own bookkeeping. `value` may be a function that returns it."""
     with tf.init_scope():
-        return internals.unseen_variable(value, dtype)
+        return internals.unseen_variable(value, dtype, shape)

@@ -236,9 +236,9 @@ def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
 
-def unseen_variable(value: Any, dtype: Any) -> tf.Variable:
+def unseen_variable(value: Any, dtype: Any, shape: Any = None) -> tf.Variable:
     """A variable that no strategy sees, nor a `tf.function`, which would trace itself again."""
-    return ResourceVariable(value, trainable=False, dtype=dtype)
+    return ResourceVariable(value, trainable=False, dtype=dtype, shape=shape)
 
 
 _tracing_only = contextvars.ContextVar("tracing_only", default=False)

@@ -33,6 +33,11 @@ GLOBAL_BATCHES = {
     "mk2_efficientnet_b4_g16_16ipus": 800,
     "mk2_efficientnet_b4_g16_64ipus": 640,
     "mk2_efficientnet_b4_g16_64ipus_LARS": 3040,
+    "easgd_mlp": 240,
+    "consensus_allreduce": 10000,
+    "consensus_dane": 10000,
+    "consensus_admm": 10000,
+    "hierarchy_lenet": 128,
 }
 
 CLEAN = """\

@@ -138,7 +138,9 @@ def _settings(
 
 
 def _check_compressors(mode: str, inside: Any, between: Any) -> None:
-    given = [c for c in (channel.checked("inside", inside), channel.checked("between", between)) if c]
+    given = [
+        c for c in (channel.checked("inside", inside), channel.checked("between", between)) if c
+    ]
     if isinstance(inside, BiSparse):
         raise UsageError(f"{type(inside).__name__} is for `between`. Inside a group, use TopK.")
     if mode == "async" and between and not isinstance(between, Dense):
