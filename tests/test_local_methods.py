@@ -290,9 +290,9 @@ class FitTest(TestCase):
 
     @workers.on(2)
     def test_a_pipeline_is_refused(self):
-        with tfdist.PipelineStrategy(2, 2, timeout=120).scope():
-            with self.assertRaisesRegex(UsageError, "hold the whole model"):
-                oracle.compiled(oracle.network, lambda: LocalSGD("sgd", 2))
+        pipeline = tfdist.PipelineStrategy(2, 2, timeout=120)
+        with pipeline.scope(), self.assertRaisesRegex(UsageError, "hold the whole model"):
+            oracle.compiled(oracle.network, lambda: LocalSGD("sgd", 2))
 
     @parameterized.parameters(
         (lambda: EASGD("sgd", 1.0, mode="round_robin"), "cannot be stable"),

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table
-from tfdist.compression import Float16, PowerSGD, TopK
+from tfdist.compression import MPQ, Float16, PowerSGD, TopK
 from tfdist.errors import UsageError
 from tfdist.optimizers import ADMM, DANE, EASGD, Accumulate, Compress, DiLoCo, LocalSGD, LossScale
 from tfdist.optimizers.hierarchy import FSA, HFA, MixedSync
@@ -27,7 +27,7 @@ WRAPPERS = {
 
 #: The wrappers that own the exchange. Their update rules have tests of their own.
 EXCHANGERS = {
-    "Float16": lambda inner: Compress(inner, Float16()),
+    "MPQ": lambda inner: Compress(inner, MPQ(0.3, min_size=5)),
     "TopK": lambda inner: Compress(inner, TopK(0.3, momentum=0.5, warmup_steps=1)),
     "PowerSGD": lambda inner: Compress(inner, PowerSGD(1, dense_steps=1)),
     "LocalSGD": lambda inner: LocalSGD(inner, 3, warmup_steps=1),

@@ -76,7 +76,8 @@ class OptionsTest(TestCase):
 
         self.assertEqual(
             call("--group-mode async --delay-compensation 0.04 --compression fp16"),
-            "call(2, 'async', inside=None, between=Float16(), delay_compensation=0.04, relay=False)",
+            "call(2, 'async', inside=None, between=Float16(), delay_compensation=0.04, "
+            "relay=False)",
         )
         self.assertEqual(
             call("--group-mode periodic --global-period 3 --group-compression bf16 --relay"),
