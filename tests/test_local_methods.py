@@ -72,7 +72,13 @@ class EASGDTest(TestCase):
     @workers.in_turn("sync", "round_robin", "async", "async")
     def test_the_spring_conserves_the_sum(self, mode):
         run = self.start(lambda: EASGD(SGD(1.0), 0.3, mode=mode), [0.0], dtype="float32")
-        sent = self.counted(lambda: [run.give([-g]) for g in (self.rank + 1, 0, 0, 0)])
+
+        def work():
+            for push in (self.rank + 1, 0, 0, 0):
+                run.give([-push])
+            run.optimizer.use_consensus()
+
+        sent = self.counted(work)
         (centre,) = run.consensus
         self.assertSameOnAllWorkers(centre)
         self.assertGreater(centre, 0.3)

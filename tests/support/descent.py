@@ -60,7 +60,7 @@ class Descent:
         return self
 
     def _apply(self, gradients):
-        self._strategy.run(self.optimizer.apply, (gradients, self.variables))
+        self._strategy.run(lambda: self.optimizer.apply(gradients, self.variables))
 
 
 class TestCase(oracle.TestCase):
