@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,8 @@ def joined(megabits: float) -> Iterator[Hosts]:
     """`megabits` is the rate a second in each direction."""
     names = [f"tfdist-{os.getpid()}-{side}" for side in "ab"]
     with contextlib.ExitStack() as stack:
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up then too
+        stack.callback(signal.signal, signal.SIGTERM, before)
         for name in names:
             _run(f"ip netns add {name}")
             stack.callback(_run, f"ip netns delete {name}")

@@ -64,7 +64,8 @@ def main() -> None:
                 },
             }
             finished = harness.run(hosts.launch(2, [python, "-m", module, json.dumps(order)]))
-            rows += map(row, json.loads(finished.output.splitlines()[-1]))
+            print(results := finished.output.splitlines()[-1], file=sys.stderr, flush=True)
+            rows += map(row, json.loads(results))
     header = ["", "ms an update", "kB on the link", "kB counted", "difference"]
     print(harness.table([*header, f"updates to {options.target:g} %", "seconds"], rows))
 

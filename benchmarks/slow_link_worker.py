@@ -75,3 +75,7 @@ if __name__ == "__main__":
     results = [measure(name, job, steps, order["target"]) for name, steps in order["steps"].items()]
     if is_chief:
         print(json.dumps(results))
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()  # all leave together: over TCP, a send to one that has left never ends
+    MPI.Finalize()

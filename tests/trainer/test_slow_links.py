@@ -129,7 +129,8 @@ class RunTest(TestCase):
         if self.strategy.is_chief:
             self.assertAllEqual(weights(parts), weights(whole))
             last, other = (rows(run / "training.csv")[-1] for run in (parts, whole))
-            self.assertEqual(last["bytes_sent"], other["bytes_sent"])
+            second_broadcast = int(last["bytes_sent"]) - int(other["bytes_sent"])
+            self.assertEqual(second_broadcast, MLP_BYTES)
             self.assertAllClose(float(last["epoch"]), 3 * 16 / 1437, atol=1e-3)
 
     @shows("group_size")

@@ -37,7 +37,7 @@ class Progress(Counting):
 
     def __init__(self, job: Job, iteration: int, reporters: Reporters, earlier: Any) -> None:
         super().__init__(job, iteration)
-        self._reporters = reporters
+        self._reporters, self._sent_in_setup = reporters, 0
         self._resumed, self._spent = (
             vars(earlier(kind)[-1]) if earlier(kind) else collections.defaultdict(int)
             for kind in (TrainingRow, CostRow)
@@ -60,6 +60,7 @@ class Progress(Counting):
         if not self._start:
             self._reporters.log(f"Compiled in {time.perf_counter() - self._created:.1f} s.")
             self._reporters.started(self.iteration)
+            self._sent_in_setup = self.job.strategy.bytes_sent
             self._start = time.perf_counter()
 
     def after_call(self, logs: Any) -> None:
@@ -125,7 +126,8 @@ class Progress(Counting):
     def _cost_row(self) -> CostRow:
         """Collective. Even asynchronous workers meet at a validation."""
         strategy, spent = self.job.strategy, self._spent
-        mine = [strategy.bytes_sent, getattr(strategy, "bytes_sent_between_groups", 0)]
+        sent = strategy.bytes_sent - self._sent_in_setup
+        mine = [sent, getattr(strategy, "bytes_sent_between_groups", 0)]
         total, between = map(sum, zip(*strategy.transport.share("the costs", mine), strict=True))
         return CostRow(
             self.iteration,
