@@ -14,6 +14,7 @@ LAYERS = (
     ("part", "batches"),
     ("transport",),
     ("collectives",),
+    ("compression",),
     ("optimizers",),
     ("step",),
     ("pipeline",),
@@ -23,7 +24,7 @@ LAYERS = (
     ("models", "data"),
     ("flags",),
     ("trainer",),
-    ("train", "evaluate", "average", "upload"),
+    ("train", "evaluate", "average", "upload", "compare"),
 )
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 

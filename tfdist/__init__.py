@@ -8,16 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import callbacks, collectives, optimizers, pipeline
+    from tfdist import callbacks, collectives, compression, optimizers, pipeline
     from tfdist.loop import fit
-    from tfdist.strategies import DataParallelStrategy, PipelineStrategy
+    from tfdist.strategies import DataParallelStrategy, HierarchicalStrategy, PipelineStrategy
 
 __version__ = "0.1.0"
 __all__ = [
     "DataParallelStrategy",
+    "HierarchicalStrategy",
     "PipelineStrategy",
     "callbacks",
     "collectives",
+    "compression",
     "fit",
     "optimizers",
     "pipeline",
@@ -25,6 +27,7 @@ __all__ = [
 
 _HOMES = {
     "DataParallelStrategy": "tfdist.strategies",
+    "HierarchicalStrategy": "tfdist.strategies",
     "PipelineStrategy": "tfdist.strategies",
     "fit": "tfdist.loop",
 }

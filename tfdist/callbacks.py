@@ -85,7 +85,7 @@ class Checkpoint(keras.callbacks.Callback):
                 is_due = now.updates // self._every > before.updates // self._every
             else:
                 is_due = now.epoch > before.epoch
-            self._saving.step(now.updates, is_due, self._capture)
+            self._saving.step(is_due, self._capture)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._course.position != self._saved:

@@ -16,7 +16,7 @@ from tfdist import cluster, files
 from tfdist.callbacks import Checkpoint
 from tfdist.checkpoint import file, folder
 from tfdist.errors import UsageError
-from tfdist.optimizers import Accumulate, LossScale
+from tfdist.optimizers import Accumulate, LocalSGD, LossScale
 
 UPDATES, EPOCHS = 5, 4  # each epoch has 9 batches, so its last window is short
 
@@ -51,6 +51,7 @@ def wrapped():
 
 LAYOUTS = {
     "replicas": (lambda: tfdist.DataParallelStrategy(timeout=120), wrapped),
+    "local": (lambda: tfdist.DataParallelStrategy(timeout=120), lambda: LocalSGD(wrapped(), 3)),
     "stages": (lambda: tfdist.PipelineStrategy(2, 2, timeout=120), wrapped),
 }
 
@@ -80,6 +81,7 @@ class ResumingTest(oracle.TestCase):
     @workers.on_each(
         (2, "replicas", "model.fit"),
         (2, "stages", "tfdist.fit"),
+        (2, "local", "tfdist.fit"),
         *extra((3, "replicas", "tfdist.fit"), (2, "stages", "model.fit")),
     )
     def test_e3_resuming_is_exact(self, layout, loop):

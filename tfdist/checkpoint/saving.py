@@ -15,6 +15,7 @@ from tfdist.checkpoint import folder, signals
 from tfdist.checkpoint.file import Checkpoint
 from tfdist.errors import UsageError
 from tfdist.launch import notes
+from tfdist.strategies.adoption import adoption_of
 
 _WRITE_SECONDS = 3600
 
@@ -31,7 +32,7 @@ class Saving:
     def __init__(
         self, model: keras.Model, place: Path | None, keep: int | None, resume: str | None
     ) -> None:
-        self._strategy = model.distribute_strategy
+        self._model, self._strategy = model, model.distribute_strategy
         self._place, self._keep, self._resume = place, keep, resume
         self._stack = contextlib.ExitStack()
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
@@ -48,15 +49,19 @@ class Saving:
             self._thread.shutdown(wait=False)
             self.wait()
 
-    def step(self, iteration: int, is_due: bool, capture: Callable[[], Checkpoint]) -> None:
+    def step(self, is_due: bool, capture: Callable[[], Checkpoint]) -> None:
         """Saves if that is due. If any worker was asked to stop, saves and raises `SystemExit`."""
-        number = self._agree_on_signal() if self._resume else 0
+        adoption = adoption_of(self._model)
+        assert adoption and adoption.course is not None
+        position = adoption.course.position
+        may_wait = is_due or position.batches == 0 or not adoption.step.is_asynchronous
+        number = self._agree_on_signal() if self._resume and may_wait else 0
         if is_due or number:
             self.save(capture)
         elif self._writing and self._writing.done():
             self.wait()
         if number:
-            self._stop(iteration, number)
+            self._stop(position.updates, number)
 
     def save(self, capture: Callable[[], Checkpoint]) -> None:
         self.wait()  # so that memory holds one copy at most

@@ -31,7 +31,7 @@ class Saver(Counting):
         self._is_due = self.plan.saves(self.before, self.iteration)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._saving.step(self.iteration, self._is_due, self._capture)
+        self._saving.step(self._is_due, self._capture)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._is_due:

@@ -12,7 +12,7 @@ from tfdist.trainer.callbacks import Counting
 from tfdist.trainer.job import Job
 from tfdist.trainer.plan import fires
 from tfdist.trainer.reports import Reporters
-from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import CostRow, TrainingRow, ValidationRow
 
 
 class _Call(NamedTuple):
@@ -39,9 +39,8 @@ class Progress(Counting):
         self, job: Job, iteration: int, reporters: Reporters, earlier: dict[str, Any] | None
     ) -> None:
         super().__init__(job, iteration)
-        self._reporters = reporters
-        self._earlier = earlier or {"seconds": 0.0, "bytes": 0, "recent": []}
-        self._bytes_before = job.strategy.bytes_sent if earlier else 0
+        self._reporters, self._sent_in_setup = reporters, 0
+        self._earlier = earlier or {"seconds": 0.0, "bytes": None, "costs": [0, 0, 0], "recent": []}
         self._rate = tf.function(job.rate, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
@@ -56,16 +55,19 @@ class Progress(Counting):
         self.last_validation: ValidationRow | None = None
 
     def notes(self) -> dict[str, Any]:
-        """What a resumed run needs for its rows to go on as if it had never stopped."""
-        elapsed = time.perf_counter() - self._start if self._start else 0.0
+        """What a resumed run needs for its rows to go on as if it had never stopped. Collective."""
+        elapsed = time.perf_counter() - self._start
         return {
             "seconds": self._earlier["seconds"] + elapsed,
             "bytes": self._bytes_sent(),
+            "costs": self._costs(),
             "recent": list(self._recent),
         }
 
     def _bytes_sent(self) -> int:
-        return self._earlier["bytes"] + self.job.strategy.bytes_sent - self._bytes_before
+        """A resumed run does not count its set-up a second time."""
+        sent, earlier = self.job.strategy.bytes_sent, self._earlier["bytes"]
+        return sent if earlier is None else earlier + sent - self._sent_in_setup
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.on_train_end()
@@ -74,6 +76,7 @@ class Progress(Counting):
         if not self._start:
             self._reporters.log(f"Compiled in {time.perf_counter() - self._created:.1f} s.")
             self._reporters.started(self.iteration)
+            self._sent_in_setup = self.job.strategy.bytes_sent
             self._start = time.perf_counter()
 
     def after_call(self, logs: Any) -> None:
@@ -99,8 +102,7 @@ class Progress(Counting):
             self._reporters.training(self.last_training)
 
     def _training_row(self) -> TrainingRow:
-        elapsed = time.perf_counter() - self._start
-        seconds = elapsed - sum(self.model.history.validation_seconds)
+        seconds = self._training_seconds()
         it_time = (seconds - self._at_last_row[1]) / (self.iteration - self._at_last_row[0])
         self._at_last_row = self.iteration, seconds
         loss_batch, accuracy_batch = _means([self._recent[-1]])
@@ -118,7 +120,7 @@ class Progress(Counting):
             train_acc_avg=accuracy_avg,
             it_time=it_time,
             img_per_sec=self.plan.total_batch_size / it_time,
-            total_time=self._earlier["seconds"] + elapsed,
+            total_time=self._earlier["seconds"] + time.perf_counter() - self._start,
             loss_scale=float(self.model.optimizer.scale),
             skipped_steps=self.iteration - self._applied,
             bytes_sent=self._bytes_sent(),
@@ -135,6 +137,25 @@ class Progress(Counting):
             history.validation_seconds[-1],
         )
         self._reporters.validation(self.last_validation)
+        gradients = iteration * self.job.config.training.gradient_accumulation_count
+        seconds, inside, between = self._costs()
+        self._reporters.costs(
+            CostRow(iteration, self.plan.epoch(iteration), seconds, inside, between, gradients)
+        )
+
+    def _costs(self) -> list[Any]:
+        """Seconds, and all workers' bytes inside and between groups. It is collective."""
+        strategy = self.job.strategy
+        mine = [
+            strategy.bytes_sent - self._sent_in_setup,
+            getattr(strategy, "bytes_sent_between_groups", 0),
+        ]
+        total, between = map(sum, zip(*strategy.transport.share("the costs", mine), strict=True))
+        since = self._training_seconds(), total - between, between
+        return [a + b for a, b in zip(self._earlier["costs"], since, strict=True)]
+
+    def _training_seconds(self) -> float:
+        return time.perf_counter() - self._start - sum(self.model.history.validation_seconds)
 
 
 def _means(calls: Iterable[_Call]) -> tuple[float, float]:

@@ -43,7 +43,7 @@ def train(job: Job, start: Start, command_line: str) -> None:
             is_due = not is_whole and job.plan.iterations_per_checkpoint > 0
             saver = checkpoints.Saver(job, saving, progress, reporters, is_due)
             saves = place is not None and not config.training.compile_only
-            _fit(job, progress.iteration, [saver, progress] if saves else [progress])
+            _fit(job, progress.iteration, [progress, saver] if saves else [progress])
         if config.training.compile_only:
             return
         _save_results(job, reporting)
@@ -102,7 +102,7 @@ def _save_results(job: Job, reporting: Reporting) -> None:
 def _average(job: Job, reporting: Reporting, reporters: Reporters, place: Path | None) -> None:
     """Leaves the model with the weights of the last average."""
     plan, total = job.plan, job.plan.total_iterations
-    rows = reporting.directory.earlier_validation if reporting.directory else []
+    rows = reporting.earlier(ValidationRow)
     scored = job.from_chief("the averages", [row.name for row in rows if row.iteration == total])
     for name, checkpoint in checkpoints.averages(job, place if job.strategy.is_chief else None):
         reporters.note(f"Saved ckpt/{name}.")

@@ -15,7 +15,7 @@ from tfdist.errors import UsageError
 from tfdist.flags import Config, saved
 from tfdist.trainer.reports import tables
 from tfdist.trainer.reports.reporter import Reporter
-from tfdist.trainer.reports.rows import TABLES, TrainingRow, ValidationRow
+from tfdist.trainer.reports.rows import TABLES, CostRow, Row, TrainingRow, ValidationRow
 
 _FILES = (saved.FIRST, "log.txt", *TABLES.values(), "model.keras", "history.png", "checkpoint")
 
@@ -28,7 +28,7 @@ class RunDirectory(Reporter):
             they will be written again.
 
     Attributes:
-        earlier_validation: The rows that a resumed run had written before.
+        earlier: The rows that a resumed run had written before, by their class.
     """
 
     def __init__(
@@ -43,8 +43,7 @@ class RunDirectory(Reporter):
             versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
             self.write_json(saved.FIRST if is_first else saved.RESUMED, arguments | versions)
             last = -1 if resumed_at is None else resumed_at
-            self._keep_rows(TrainingRow, last)
-            self.earlier_validation = self._keep_rows(ValidationRow, last)
+            self.earlier = {kind: self._keep_rows(kind, last) for kind in TABLES}
             self._hold = stack.pop_all()
 
     @staticmethod
@@ -66,10 +65,15 @@ class RunDirectory(Reporter):
             file.write(text + "\n")
 
     def training(self, row: TrainingRow) -> None:
-        self._report(row)
+        self._append(row)
+        self.log(str(row))
 
     def validation(self, row: ValidationRow) -> None:
-        self._report(row)
+        self._append(row)
+        self.log(str(row))
+
+    def costs(self, row: CostRow) -> None:
+        self._append(row)
 
     def close(self, failed: bool) -> None:
         self._hold.close()
@@ -86,11 +90,10 @@ class RunDirectory(Reporter):
             _write_rows(file, (vars(row).values() for row in rows))
         return rows
 
-    def _report(self, row: TrainingRow | ValidationRow) -> None:
+    def _append(self, row: Row) -> None:
         path = self.path / TABLES[type(row)]
         with files.writing(path), _open(path, "a") as file:
             _write_rows(file, [vars(row).values()])
-        self.log(str(row))
 
 
 def _require_unused(path: Path) -> None:
