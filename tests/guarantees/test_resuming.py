@@ -19,6 +19,7 @@ from tfdist.errors import UsageError
 from tfdist.optimizers import Accumulate, LocalSGD, LossScale
 
 UPDATES, EPOCHS = 5, 4  # each epoch has 9 batches, so its last window is short
+HALVING = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 
 
 class At(keras.callbacks.Callback):
@@ -63,9 +64,8 @@ class ResumingTest(oracle.TestCase):
             return oracle.compiled(build, optimizer, metrics=["accuracy"], **options)
 
     def fit(self, loop, model, *callbacks):
-        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
         options = {"steps_per_call": 1} if loop == "tfdist.fit" else {}
-        callbacks = [*callbacks, halving]
+        callbacks = [*callbacks, HALVING]
         return oracle.fit(
             loop, model, data(), updates=UPDATES, epochs=EPOCHS, callbacks=callbacks, **options
         )
@@ -114,11 +114,9 @@ class ResumingTest(oracle.TestCase):
             with mock.patch.object(cluster, "detect", cluster.Cluster):
                 alone = self.model("replicas", oracle.network, run_eagerly=True)
                 self.fit("model.fit", alone, Checkpoint(self.place()))
-            whole, batches = oracle.reference(), data()
-            for _ in range(EPOCHS):
-                whole.optimizer.learning_rate = whole.optimizer.learning_rate / 2
-                for x, y in batches.rebatch(12):
-                    whole.train_on_batch(x, y)
+            whole = oracle.reference()
+            windows = data().rebatch(12).apply(tf.data.experimental.assert_cardinality(UPDATES))
+            whole.fit(windows, epochs=EPOCHS, verbose=0, callbacks=[HALVING])
             self.assertSameState(alone, whole)
 
     @workers.on(1)

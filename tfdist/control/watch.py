@@ -72,6 +72,7 @@ class Watch:
         _running.append(self)
         if cluster.LAUNCHED not in os.environ:  # other launchers do not name the rank
             self._tell_witness = watchdog.Witness(f"rank {self._rank}").expect
+            self._tell_witness(max(self.timeout, 2.0))
         stock = sys.excepthook
 
         def on_exception(kind: type, error: BaseException, trace: TracebackType | None) -> None:
