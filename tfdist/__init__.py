@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import collectives, compression, optimizers, pipeline
+    from tfdist import callbacks, collectives, compression, optimizers, pipeline
     from tfdist.loop import fit
     from tfdist.strategies import DataParallelStrategy, HierarchicalStrategy, PipelineStrategy
 
@@ -17,6 +17,7 @@ __all__ = [
     "DataParallelStrategy",
     "HierarchicalStrategy",
     "PipelineStrategy",
+    "callbacks",
     "collectives",
     "compression",
     "fit",

@@ -28,30 +28,45 @@ class Progress(Counting):
     """Runs on every worker, of which most have no reporters.
 
     Args:
-        earlier: Gives the rows of a class that a resumed run has written, whose totals go on.
+        earlier: The `notes` of the checkpoint from which a run is resumed.
 
     Attributes:
         last_training: The latest row of its kind, if any.
         last_validation: Likewise.
     """
 
-    def __init__(self, job: Job, iteration: int, reporters: Reporters, earlier: Any) -> None:
+    def __init__(
+        self, job: Job, iteration: int, reporters: Reporters, earlier: dict[str, Any] | None
+    ) -> None:
         super().__init__(job, iteration)
         self._reporters, self._sent_in_setup = reporters, 0
-        self._resumed, self._spent = (
-            vars(earlier(kind)[-1]) if earlier(kind) else collections.defaultdict(int)
-            for kind in (TrainingRow, CostRow)
-        )
+        self._earlier = earlier or {"seconds": 0.0, "bytes": 0, "recent": [], "costs": [0.0, 0, 0]}
+        self._bytes_before = job.strategy.bytes_sent if earlier else 0
         self._rate = tf.function(job.rate, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
-        self._recent: collections.deque[_Call] = collections.deque()  # about an epoch of them
+        self._recent = collections.deque(
+            _Call(*call) for call in self._earlier["recent"]
+        )  # an epoch
         self._applied = int(job.model.optimizer.iterations)
         self._created = time.perf_counter()
         self._start = 0.0
         self._at_last_row = iteration, 0.0  # the updates, and the seconds spent training
         self.last_training: TrainingRow | None = None
         self.last_validation: ValidationRow | None = None
+
+    def notes(self) -> dict[str, Any]:
+        """What a resumed run needs for its rows to go on as if it had never stopped."""
+        elapsed = time.perf_counter() - self._start if self._start else 0.0
+        return {
+            "seconds": self._earlier["seconds"] + elapsed,
+            "bytes": self._bytes_sent(),
+            "recent": list(self._recent),
+            "costs": self._costs(),
+        }
+
+    def _bytes_sent(self) -> int:
+        return self._earlier["bytes"] + self.job.strategy.bytes_sent - self._bytes_before
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.on_train_end()
@@ -104,10 +119,10 @@ class Progress(Counting):
             train_acc_avg=accuracy_avg,
             it_time=it_time,
             img_per_sec=self.plan.total_batch_size / it_time,
-            total_time=self._resumed["total_time"] + time.perf_counter() - self._start,
+            total_time=self._earlier["seconds"] + time.perf_counter() - self._start,
             loss_scale=float(self.model.optimizer.scale),
             skipped_steps=self.iteration - self._applied,
-            bytes_sent=self._resumed["bytes_sent"] + self.job.strategy.bytes_sent,
+            bytes_sent=self._bytes_sent(),
         )
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -124,19 +139,18 @@ class Progress(Counting):
         self._reporters.costs(self._cost_row())
 
     def _cost_row(self) -> CostRow:
-        """Collective. Even asynchronous workers meet at a validation."""
-        strategy, spent = self.job.strategy, self._spent
+        evaluations = self.iteration * self.job.config.training.gradient_accumulation_count
+        return CostRow(self.iteration, self.plan.epoch(self.iteration), *self._costs(), evaluations)
+
+    def _costs(self) -> tuple[float, int, int]:
+        """The seconds, and all workers' bytes inside groups and between them. It is collective."""
+        strategy, (seconds, inside, between) = self.job.strategy, self._earlier["costs"]
+        if not self._start:
+            return seconds, inside, between
         sent = strategy.bytes_sent - self._sent_in_setup
         mine = [sent, getattr(strategy, "bytes_sent_between_groups", 0)]
-        total, between = map(sum, zip(*strategy.transport.share("the costs", mine), strict=True))
-        return CostRow(
-            self.iteration,
-            self.plan.epoch(self.iteration),
-            spent["seconds"] + self._training_seconds(),
-            spent["bytes_inside_groups"] + total - between,
-            spent["bytes_between_groups"] + between,
-            self.iteration * self.job.config.training.gradient_accumulation_count,
-        )
+        total, far = map(sum, zip(*strategy.transport.share("the costs", mine), strict=True))
+        return seconds + self._training_seconds(), inside + total - far, between + far
 
     def _training_seconds(self) -> float:
         return time.perf_counter() - self._start - sum(self.model.history.validation_seconds)

@@ -1,10 +1,10 @@
 """Opens the reports that the options ask of this worker."""
 
 from pathlib import Path
-from typing import Any
 
 from tfdist import files
 from tfdist.flags import Config
+from tfdist.launch import notes
 from tfdist.trainer.job import Job
 from tfdist.trainer.reports import Reporters, naming, summary
 from tfdist.trainer.reports.console import Console
@@ -34,6 +34,7 @@ class Reporting:
         if not logs.no_logs:
             run = str(place(config)) if strategy.is_chief else None
             self.run = Path(job.from_chief("the run directory", run))
+            notes.tell(remember={"run": str(self.run)})
             self.home = self.run if strategy.is_chief else self.run / f"rank-{strategy.rank}"
         if self.home and (strategy.is_chief or logs.log_all_instances):
             self.directory = RunDirectory(self.home, self.arguments, resumed_at)
@@ -49,10 +50,6 @@ class Reporting:
 
             name = self.run.resolve().name if self.run else naming.run_name(config)
             reporters.add(WeightsAndBiases(logs.wandb_project, name, self.arguments, self.run))
-
-    def earlier(self, kind: type) -> list[Any]:
-        """The rows that a resumed run had written before, if this worker keeps logs."""
-        return self.directory.earlier[kind] if self.directory else []
 
 
 def place(config: Config) -> Path:
