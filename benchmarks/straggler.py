@@ -6,6 +6,7 @@ cores, so that the fast one gains nothing from the other's pauses.
 
 import argparse
 import os
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,17 @@ from typing import Any
 from benchmarks import harness, namespaces
 from tfdist import cluster
 
-WARMUP, TIMED, ROUNDS = 10, 100, 3
+WARMUP, TIMED = 5, 40
 
 
-def measure(mode: str, folder: Path) -> list[list[str]]:
+def measure(mode: str, folder: Path, rounds: int) -> list[list[str]]:
     import keras  # its threads keep the cores that the process has by then
 
     import tfdist
     from benchmarks.lenet_job import Job
 
     strategy, job = tfdist.HierarchicalStrategy(2, mode), Job(folder)
-    group, slowed_in = strategy.rank // 2, [None, 0, 1] * ROUNDS
+    group, slowed_in = strategy.rank // 2, [None, 0, 1] * rounds
     paces: dict[int | None, list[float]] = {slowed: [] for slowed in slowed_in}
 
     class Brake(keras.callbacks.Callback):
@@ -50,7 +51,7 @@ def measure(mode: str, folder: Path) -> list[list[str]]:
         steps_per_call=1,
         callbacks=[Brake()],
     )
-    mine = [sorted(paces[slowed])[ROUNDS // 2] for slowed in (None, 0, 1)]
+    mine = [statistics.median(paces[slowed]) for slowed in (None, 0, 1)]
     leaders = strategy.transport.share("the paces", mine)[::2]
     return [
         [f"`{mode}`, group {slow} slowed"]
@@ -65,11 +66,14 @@ def measure(mode: str, folder: Path) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks.straggler", description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, help="Fashion-MNIST's IDX files")
+    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=3, metavar="1..25")
     options, place = parser.parse_args(), cluster.detect()
     if place.size != 4:
         parser.error("Start it with `python -m tfdist.launch --nproc 4 -m benchmarks.straggler`.")
     os.sched_setaffinity(0, namespaces.cores_of(place.rank // 2))
-    rows = [row for mode in ("async", "sync") for row in measure(mode, options.data_dir)]
+    rows = [
+        row for mode in ("async", "sync") for row in measure(mode, options.data_dir, options.rounds)
+    ]
     if place.rank == 0:
         print(harness.table(["", "its updates a second", "the other group's"], rows))
 

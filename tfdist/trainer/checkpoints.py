@@ -26,12 +26,19 @@ class Saver(Counting):
         super().__init__(job, progress.iteration)
         self._saving, self._progress, self._reporters = saving, progress, reporters
         self._is_due = is_due
+        self._waits = "async" not in (
+            job.config.hierarchy.group_mode,
+            job.config.algorithm.easgd_mode,
+        )
 
     def after_call(self, logs: Any) -> None:
         self._is_due = self.plan.saves(self.before, self.iteration)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._saving.step(self.iteration, self._is_due, self._capture)
+        # Asynchronous workers agree on a request to stop only where they meet anyway.
+        period = self.plan.iterations_per_validation
+        if self._waits or self._is_due or (period and self.iteration % period == 0):
+            self._saving.step(self.iteration, self._is_due, self._capture)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._is_due:
