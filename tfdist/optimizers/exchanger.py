@@ -88,7 +88,7 @@ class Exchanger(Wrapper):
 
     def keep_untracked(self, **attributes: Any) -> None:
         """Sets attributes out of sight of Keras, which would take their variables for ours."""
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
 
     def add_own(self, name: str, value: Any, dtype: str, shape: Any = ()) -> keras.Variable:
         """A variable that starts at `value`, and then differs between workers."""
@@ -126,7 +126,7 @@ class Exchanger(Wrapper):
         if not tf.executing_eagerly():
             return
         try:
-            self.among.share(purpose)
+            self.among.share(purpose, timeout=self.among.timeout)
         except WorkerError as error:
             raise UsageError(
                 f"Under {type(self).__name__} each worker has state of its own, so {purpose} is "

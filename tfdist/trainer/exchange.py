@@ -38,15 +38,15 @@ def wrapped(optimizer: keras.Optimizer, config: Config) -> keras.Optimizer:
 
 def hierarchy(config: Config, **link: Any) -> Any:
     options = config.hierarchy
-    periods = {"period": config.algorithm.sync_period, "global_period": options.global_period}
+    if options.group_mode == "periodic":
+        link |= {"period": config.algorithm.sync_period, "global_period": options.global_period}
     return tfdist.HierarchicalStrategy(
-        options.group_size,
+        options.group_size or config.workers.replicas,
         options.group_mode,
         inside=_compressor(options.group_compression, config),
         between=_compressor(config.compression.compression, config),
         delay_compensation=options.delay_compensation,
         relay=options.relay,
-        **(periods if options.group_mode == "periodic" else {}),
         **link,
     )
 

@@ -65,7 +65,8 @@ class MpiTransport(Transport):
 
     def _collect(self, mine: np.ndarray) -> np.ndarray:
         joined = np.empty(0 if self.rank else self.size * mine.size, np.uint8)
-        self._complete(self._comm.Igather(mine, None if self.rank else joined), "a gather")
+        what = f"a gather of {mine.size:,} bytes"
+        self._complete(what, self._comm.Igather, mine, None if self.rank else joined)
         return joined
 
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
