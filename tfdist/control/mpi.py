@@ -116,7 +116,11 @@ class World(Control):
         self.drain(time.monotonic() + 1)
         self.watch.leave(last=self.lingers)
         if ours and self.lingers:
-            self.mpi.Finalize()
+            seconds = max(self.watch.timeout, 30)
+            with killed_after(
+                seconds, f"MPI did not end within {seconds:g} s of rank {self.rank}."
+            ):
+                self.mpi.Finalize()
 
 
 def _start(timeout: float) -> tuple[Any, bool]:
