@@ -92,8 +92,12 @@ class E5Test(workers.TestCase):
         done = self.run_job(early, late, mpiexec="mpiexec.gforker")
         self.assertIn(f"tfdist: {cause}", done.stderr)
 
-    def test_a_slow_worker_is_no_failure(self):
-        done = self.run_job(late="time.sleep(6)")
+    @parameterized.parameters(
+        ("time.sleep(6)", None),
+        ("import atexit; atexit.register(time.sleep, 6)", "mpiexec.gforker"),  # the others are done
+    )
+    def test_a_slow_worker_is_no_failure(self, late, mpiexec):
+        done = self.run_job(late=late, mpiexec=mpiexec)
         self.assertEqual((done.returncode, done.stderr), (0, ""))
 
     @parameterized.parameters(

@@ -186,7 +186,7 @@ class Watch:
             table[self._rank] = self._states[self._rank]
             self._states, self._silences[0], self._may_send[0] = table, 0.0, True
         is_news = self._last is mine and self._states[self._rank] != mine
-        if (self._may_send[0] or is_news) and not self.has_left(0):
+        if self._may_send[0] or is_news:
             self._may_send[0] = False
             self._control.post(0, _BEAT, json.dumps(mine))
             self._control.drain(time.monotonic() + 1)
