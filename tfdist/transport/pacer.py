@@ -1,18 +1,20 @@
 """Spends the time between two polls: on the core, which is quickest, unless others need it."""
 
 import os
+import threading
 import time
 
 _EAGER_SECONDS = 2e-4  # so short a wait always keeps its core
 _SPIN_SECONDS = 1.0  # and so long a one never does
 _SAMPLE_SECONDS = 0.25
+_CROWDED_SHARE = 0.1  # of a sample, spent waiting for the core
 
 
-class Pacer:
+class Pacer(threading.local):
     """Yielding is not enough: Linux hands the core on only within one session or control group."""
 
     def __init__(self) -> None:
-        self._sampled_at, self._is_crowded = 0.0, False
+        self._sampled_at, self._queued, self._is_crowded = 0.0, 0.0, False
 
     def pause(self, waited: float) -> None:
         """`waited` is how long the present wait has lasted."""
@@ -23,14 +25,16 @@ class Pacer:
 
     def _others_need_the_core(self) -> bool:
         if (now := time.monotonic()) > self._sampled_at + _SAMPLE_SECONDS:
-            self._sampled_at, self._is_crowded = now, _runnable() > (os.cpu_count() or 1) + 1
+            queued = _seconds_queued()
+            self._is_crowded = queued - self._queued > _CROWDED_SHARE * (now - self._sampled_at)
+            self._sampled_at, self._queued = now, queued
         return self._is_crowded
 
 
-def _runnable() -> int:
-    """The threads of this host that are running, or waiting for a core."""
+def _seconds_queued() -> float:
+    """How long this thread has been ready to run, with its core taken."""
     try:
-        with open("/proc/loadavg") as load:
-            return int(load.read().split()[3].partition("/")[0])
+        with open("/proc/thread-self/schedstat") as counts:
+            return int(counts.read().split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
-        return 0
+        return 0.0
