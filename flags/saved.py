@@ -31,9 +31,9 @@ _PASSING = (
 )
 
 
-def record(folder: Path) -> dict[str, Any]:
-    """The latest record of a run: its options, and what followed from them."""
-    path = folder / (RESUMED if (folder / RESUMED).exists() else FIRST)
+def record(folder: Path, first: bool = False) -> dict[str, Any]:
+    """The latest record of a run, or its `first`: its options, and what followed from them."""
+    path = folder / (RESUMED if (folder / RESUMED).exists() and not first else FIRST)
     if not path.exists():
         why = f"it has no {FIRST}" if folder.exists() else "it does not exist"
         raise UsageError(f"{str(folder)!r} is not a run directory: {why}.")

@@ -88,17 +88,19 @@ class Checkpoint(keras.callbacks.Callback):
             self._saving.step(is_due, self._capture)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._course.position != self._saved:
-            self._saving.save(self._capture)
+        is_due = self._course.position != self._saved
+        self._saving.step(is_due, lambda: self._capture(is_last=True))
         self._saving.wait()
 
-    def _capture(self) -> file.Checkpoint:
+    def _capture(self, is_last: bool = False) -> file.Checkpoint:
         self._saved = now = self._course.position
-        checkpoint = state.capture(self.model, now.updates, position=now._asdict())
-        metrics = state.capture_metrics(self.model) if now.batches else {}
+        notes = {"position": now._asdict(), "is_in_epoch": now.batches > 0 or not is_last}
+        checkpoint = state.capture(self.model, now.updates, **notes)
+        metrics = state.capture_metrics(self.model) if now.batches and not is_last else {}
         return dataclasses.replace(checkpoint, state=checkpoint.state | metrics)
 
     def _resume(self, strategy: Any, place: Path | None) -> file.Checkpoint | None:
+        """Restores the latest checkpoint. Returns it if it was taken after its epoch had begun."""
         path, found, damaged = (
             folder.latest(place) if place and folder.numbered(place) else (None, None, [])
         )
@@ -113,4 +115,4 @@ class Checkpoint(keras.callbacks.Callback):
         for line in [*damaged, f"Resuming from {name}."] if place else ():
             print(f"tfdist: {line}", file=sys.stderr, flush=True)
         self._course.resume(Position(**checkpoint.notes["position"]), self._replay)
-        return checkpoint
+        return checkpoint if checkpoint.notes["is_in_epoch"] else None

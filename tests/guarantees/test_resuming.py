@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfdist
-from tests.support import oracle, workers
+from tests.support import commands, oracle, workers
 from tests.support.workers import extra
 from tfdist import cluster, files
 from tfdist.callbacks import Checkpoint
@@ -44,6 +44,22 @@ def data():
 
 def noisy():
     return oracle.network(keras.layers.Dropout(0.3), keras.layers.BatchNormalization())
+
+
+class TwoOptimizers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.network, self.other = oracle.network(), keras.optimizers.Adam(0.1)
+
+    def call(self, x):
+        return self.network(x)
+
+    def train_step(self, data):
+        for optimizer, variables in (self.optimizer, self.weights), (self.other, self.weights[2:]):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
+            optimizer.apply(tape.gradient(loss, variables), variables)
+        return {"loss": loss}
 
 
 def wrapped():
@@ -151,3 +167,40 @@ class ResumingTest(oracle.TestCase):
             fit(self.model("replicas", run_eagerly=True))
         with mock.patch.object(file, "FORMAT", 0), self.assertRaisesRegex(UsageError, "Upgrade"):
             fit(model)
+
+    @workers.on(1)
+    def test_a_run_that_a_callback_stops_or_that_is_extended(self):
+        def fit(epochs, *callbacks):
+            with self.strategy.scope():
+                model = oracle.compiled(TwoOptimizers, oracle.sgd, run_eagerly=True)
+            stop = keras.callbacks.LambdaCallback(
+                on_train_batch_end=lambda batch, _: setattr(model, "stop_training", batch == 0)
+            )
+            callbacks = [HALVING, *(stop if each == "stop" else each for each in callbacks)]
+            oracle.fit(
+                "model.fit",
+                model,
+                oracle.batched(oracle.table(8), 4),
+                epochs=epochs,
+                callbacks=callbacks,
+            )
+            return model.get_weights()
+
+        fit(1, Checkpoint(self.place()))
+        fit(2, Checkpoint(self.place()), "stop")
+        self.assertEqual(self.saved(), [2, 3])
+        self.assertIdentical(fit(3, Checkpoint(self.place())), fit(3))
+
+    def test_a_forked_child_has_signals_of_its_own(self):
+        program = (
+            "import os, signal\nfrom tfdist.checkpoint import signals\n"
+            "with signals.noted() as numbers:\n"
+            "    if not (child := os.fork()):\n"
+            "        signal.raise_signal(signal.SIGTERM), os._exit(0)\n"
+            "    signal.raise_signal(signal.SIGINT)\n"
+            "    print(os.waitstatus_to_exitcode(os.wait()[1]), *numbers, flush=True)\n"
+            "    signal.raise_signal(signal.SIGINT), signal.sigtimedwait([], 60)"
+        )
+        done = commands.python("-c", program)
+        self.assertEqual((done.returncode, done.stdout), (130, "-15 2\n"))
+        self.assertIn("second Ctrl-C", done.stderr)

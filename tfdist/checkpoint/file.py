@@ -8,10 +8,12 @@ each member, and nothing is pickled.
     state/<key>.npy         what else a resume needs: the optimizer's variables and random states
 """
 
+import contextlib
 import dataclasses
 import io
 import json
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +83,20 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def read(path: Path) -> Checkpoint:
+    with _opened(path) as archive:
+        return _read(archive, path)
+
+
+def notes(path: Path) -> dict[str, Any]:
+    with _opened(path) as archive:
+        return json.loads(archive.read("manifest.json"))["notes"]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(archive, path)
+            yield archive
     except UsageError:
         raise
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:

@@ -8,6 +8,10 @@ from collections.abc import Iterator
 
 from tfdist.launch import notes
 
+#: What undoes the present block of `noted`. A forked child must not share its handlers or its pipe.
+_undo = contextlib.ExitStack()
+os.register_at_fork(after_in_child=_undo.close)
+
 
 @contextlib.contextmanager
 def noted() -> Iterator[list[int]]:
@@ -16,7 +20,7 @@ def noted() -> Iterator[list[int]]:
     if threading.current_thread() is not threading.main_thread():
         yield numbers
         return
-    with contextlib.ExitStack() as stack:
+    with _undo as stack:
         # Python runs a handler only between two calls of the graph. This pipe hears at once.
         ours, theirs = os.pipe()
         os.set_blocking(theirs, False)
@@ -28,8 +32,10 @@ def noted() -> Iterator[list[int]]:
                 signal.signal(number, lambda number, _: numbers.append(number))
                 stack.callback(signal.signal, number, before)
         notes.tell(saves=True)
-        stack.callback(notes.tell, saves=False)
-        yield numbers
+        try:
+            yield numbers
+        finally:
+            notes.tell(saves=False)
 
 
 def _exit_at_second_interrupt(pipe: int) -> None:

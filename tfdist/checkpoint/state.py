@@ -10,12 +10,19 @@ from tfdist import internals
 from tfdist.checkpoint.file import Checkpoint
 from tfdist.collectives import moves
 from tfdist.collectives.state import for_rank, reduce_states, states_by_op
+from tfdist.errors import UsageError
+from tfdist.step.step import optimizers_of
 
 
 def capture(model: keras.Model, iteration: int, **notes: Any) -> Checkpoint:
-    store: dict[str, Any] = {}
-    model.optimizer.save_own_variables(store)
-    state = {f"optimizer/{key}": np.asarray(value) for key, value in store.items()}
+    state, places = {}, {id(v): index for index, v in enumerate(model.trainable_variables)}
+    for number, optimizer in enumerate(optimizers_of(model)):
+        store: dict[str, Any] = {}
+        optimizer.save_own_variables(store)
+        state |= {f"optimizer{number}/{key}": np.asarray(value) for key, value in store.items()}
+        if number and optimizer.built:  # only a custom step knows what these are for
+            known = internals.known_variables(optimizer)
+            state[f"variables{number}"] = np.array([places.get(id(v), -1) for v in known])
     strategy = model.distribute_strategy
     if seeds := _seeds(model):
         with strategy.stages.uncounted(), strategy.replicas.uncounted():
@@ -34,11 +41,15 @@ def restore_weights(model: keras.Model, checkpoint: Checkpoint, subject: str) ->
 
 def restore(model: keras.Model, checkpoint: Checkpoint, subject: str) -> None:
     restore_weights(model, checkpoint, subject)
-    strategy, optimizer = model.distribute_strategy, model.optimizer
-    with strategy.scope():
-        if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        optimizer.load_own_variables(_section(checkpoint, "optimizer/"))
+    strategy, variables = model.distribute_strategy, model.trainable_variables
+    for number, optimizer in enumerate(optimizers_of(model)):
+        places = checkpoint.state.get(f"variables{number}", () if number else range(len(variables)))
+        if not optimizer.built and not all(0 <= place < len(variables) for place in places):
+            raise UsageError(f"Call `build` of {optimizer.name} before resuming from {subject}.")
+        with strategy.scope():
+            if not optimizer.built and len(places):
+                optimizer.build([variables[place] for place in places])
+            optimizer.load_own_variables(_section(checkpoint, f"optimizer{number}/"))
     # Each replica's own, or for one that is new, the first one's as it would have had them.
     saved, rank = checkpoint.state.get("seeds", np.zeros((1, 0))), strategy.replicas.rank
     source = rank if rank < len(saved) else 0

@@ -1,6 +1,5 @@
 """Follows one start of a job to its end, and finds the first cause if that is a failure."""
 
-import contextlib
 import dataclasses
 import math
 import signal
@@ -87,6 +86,8 @@ class Attempt:
         self._keepers.send(keeper.STOP)
         seconds = max(_SAVE_SECONDS, self._timeout)
         self._follow(seconds, lambda: self._is_ending() or self._is_insistent())
+        if self._running() and not self._is_ending():
+            self._fail("the workers are killed before they have saved.")
 
     def _end_workers(self) -> None:
         if not self._signals:
@@ -177,5 +178,4 @@ class Attempt:
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # after SIGHUP there is no terminal
-        output.write(sys.stderr, f"tfdist: {text.strip()}\n")
+    output.write(sys.stderr, f"tfdist: {text.strip()}\n")

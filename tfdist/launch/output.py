@@ -1,5 +1,6 @@
 """Writes the workers' output."""
 
+import errno
 import os
 from typing import IO, Any
 
@@ -25,5 +26,7 @@ def write(stream: IO[Any], text: str | bytes) -> None:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:  # the reader left, as `head` does; that need not end the job
+    except OSError as error:  # a reader that leaves, as `head` or a terminal does, ends no job
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

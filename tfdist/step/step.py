@@ -42,7 +42,7 @@ class Step:
         self._statistics = Statistics(model)
         for method in self._methods[:1]:
             method.track(self._statistics.shared)
-        optimizers = _optimizers(model)
+        optimizers = optimizers_of(model)
         windows = [(find(optimizer, Accumulate), optimizer) for optimizer in optimizers]
         self._windows = [
             (window, owner) for window, owner in windows if window and window.steps > 1
@@ -173,7 +173,7 @@ class Step:
 
 
 def local_methods(model: keras.Model) -> list[LocalMethod]:
-    return [method for each in _optimizers(model) if (method := find(each, LocalMethod))]
+    return [method for each in optimizers_of(model) if (method := find(each, LocalMethod))]
 
 
 def use_consensus(model: keras.Model) -> None:
@@ -182,7 +182,7 @@ def use_consensus(model: keras.Model) -> None:
         method.use_consensus()
 
 
-def _optimizers(model: keras.Model) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[Any]:
     """The model's optimizer first. A custom step may have others, as a GAN's does."""
     found = (getattr(model, "optimizer", None), *vars(model).values())
     return list({id(each): each for each in found if isinstance(each, keras.Optimizer)}.values())

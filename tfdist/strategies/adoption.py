@@ -223,7 +223,7 @@ class Adoption:
         if not self.model.stop_training:  # a later `fit` may go on where this one stops
             self._flush()
         if isinstance(self.course, KerasCourse):
-            self.course.end_epoch()
+            self.course.end_epoch(self.model.stop_training)
         use_consensus(self.model)
         return self.step.training.read(keep=True)
 

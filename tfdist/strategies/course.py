@@ -63,7 +63,9 @@ class KerasCourse(Course):
     def advance(self, batches: int) -> None:
         self._batches += batches
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, is_stopped: bool) -> None:
+        if is_stopped and self._batches != self.input.num_batches:
+            return  # a resume trains the rest
         self._earlier_updates, self._epoch, self._batches = (
             self.position.updates,
             self._epoch + 1,

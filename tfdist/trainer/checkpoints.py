@@ -39,7 +39,9 @@ class Saver(Counting):
 
     def _capture(self) -> Checkpoint:
         self._reporters.note(f"Saving ckpt-{self.iteration}.")
-        return state.capture(self.model, self.iteration, progress=self._progress.notes())
+        return state.capture(
+            self.model, self.iteration, progress=self._progress.notes(), is_planned=self._is_due
+        )
 
 
 def load(job: Job, checkpoint: Checkpoint | None, path: Any, whole: bool = False) -> Checkpoint:
@@ -59,6 +61,8 @@ def averages(job: Job, place: Path | None) -> Iterator[Average]:
     options, plan = job.config.checkpoints, job.plan
     found = folder.numbered(place) if place else {}
     paths = {n: path for n, path in found.items() if 0 < n <= plan.total_iterations}
+    if options.weight_avg_N or options.weight_avg_exp:  # a pre-emption must not change them
+        paths = {n: path for n, path in paths.items() if file.notes(path)["is_planned"]}
 
     def tenths(iteration: int) -> int:
         return round(10 * round(plan.epoch(iteration), 1))

@@ -44,7 +44,8 @@ class Start:
         seed = record.get("data_seed") if seed is None else seed
         is_unfinished = notes.recall("run") or not (run / "model.keras").exists()
         if is_unfinished and not folder.numbered(run):  # it ended before its first checkpoint
-            return cls._from_weights(seed, 0, init_path or record.get("init_path"))
+            source = saved.record(run, first=True).get("init_path") if record else init_path
+            return cls._from_weights(seed, 0, source)
         path, checkpoint, damaged = folder.latest(run)
         _require_continuation(config, plan, record["total_batch_size"], checkpoint.iteration)
         return cls(seed, checkpoint.iteration, path, checkpoint, True, (*damaged,))

@@ -1,5 +1,6 @@
 """The run on screen: a live display on a terminal, and plain lines in a pipe."""
 
+import contextlib
 import sys
 
 import rich.console
@@ -50,7 +51,8 @@ class Console(Reporter):
 
     def log(self, text: str) -> None:
         if self._live:
-            self._live.console.print(text)
+            with contextlib.suppress(OSError):  # the terminal has been closed
+                self._live.console.print(text)
             return
         output.write(sys.stdout, text + "\n")
 
