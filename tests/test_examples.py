@@ -12,6 +12,7 @@ from tests.support import oracle, workers
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 
 
 def code_of(page):
@@ -19,7 +20,7 @@ def code_of(page):
 
 
 class ExamplesTest(workers.TestCase):
-    @parameterized.parameters(sorted(path.name for path in ROOT.glob("examples/*.py")))
+    @parameterized.parameters(workers.extra(*EXAMPLES) or EXAMPLES[:1])
     @workers.on(2)
     def test_example_learns(self, name):
         with contextlib.redirect_stdout(io.StringIO()) as output:

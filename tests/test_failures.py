@@ -114,14 +114,14 @@ class E5Test(workers.TestCase):
         )
 
     @parameterized.parameters(
-        (1, FREEZE, "rank 1 has given rank 0 no sign of life"),
         (
             1,
             "size = 4",
             r"waits for an all-reduce \(sum\) of [34] float32, but rank . waits for an",
         ),
+        (0, FREEZE, "rank 0 has given rank 1 no sign of life"),
         *extra(
-            (0, FREEZE, "rank 0 has given rank 1 no sign of life"),
+            (1, FREEZE, "rank 1 has given rank 0 no sign of life"),
             (0, KILL, "rank 0|task:0"),
             (1, KILL, "rank 1|task:1"),
             (1, "raise OSError('no luck')", "rank 1 failed: OSError: no luck"),

@@ -175,7 +175,9 @@ class WrapperTest(oracle.TestCase):
             optimizer.apply([tf.zeros_like(v) for v in variables], variables)
         self.assertSame([float(v[0].numpy().max()) for v in variables], [0.2 * (1 - 0.125), 0.2])
 
-    @every_wrapper
+    @parameterized.parameters(
+        WRAPPERS[name] for name in workers.extra(*WRAPPERS) or ["LossScale_Accumulate"]
+    )
     def test_model_fit_alone_and_mirrored(self, wrap, steps, skips):
         data, ref = table(24), reference(network, OPTIMIZERS["SGD"])
         fit("model.fit", ref, batched(data, 4 * steps))

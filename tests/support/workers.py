@@ -95,6 +95,12 @@ def extra(*cases):
     return cases if os.environ.get("TESTS_WHOLE_MATRIX") else ()
 
 
+def extra_test(test):
+    """A whole test that only `pytest --whole-matrix` runs."""
+    test.__test__ = bool(extra(test))
+    return test
+
+
 def on(*sizes, transports=("mpi",)):
     def decorate(test):
         @functools.wraps(test)

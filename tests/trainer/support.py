@@ -49,6 +49,13 @@ def weights(run, name=None):
 
 
 class TestCase(workers.TestCase):
+    def setUp(self):
+        super().setUp()
+        # Drawing takes seconds. A test that looks at the picture stops this.
+        self.no_plot = mock.patch("tfdist.trainer.reports.plot.history")
+        self.no_plot.start()
+        self.addCleanup(self.no_plot.stop)
+
     def tearDown(self):
         keras.config.set_dtype_policy("float32")
         disable_op_determinism()

@@ -27,6 +27,7 @@ class PipelinesTest(TestCase):
             self.assertLess(np.abs(weights(run) - plain).max(), 1e-4)
             self.assertGreater(np.abs(weights(run, "ckpt-0") - plain).max(), 1e-2)
 
+    @workers.extra_test
     @workers.on(2)
     def test_a_pipeline_resumes_on_one_worker_with_recomputation(self):
         """With dropout, batch norm and mixing, so that every kind of state must carry over."""

@@ -34,6 +34,7 @@ def build(shape, classes):
 class RunTest(TestCase):
     @shows("logs_path", "loss_scaling")
     def test_the_run_directory(self):
+        self.no_plot.stop()
         run = self.train(
             "--model mlp --iterations 45 --log-freq 10 --eval-every 20 --batches-per-step 5 "
             "--gradient-accumulation-count 2 --lr-schedule constant --warmup-epochs 1 "

@@ -119,6 +119,7 @@ class OptionsTest(TestCase):
 
 class RunTest(TestCase):
     @shows("repeat_batch")
+    @workers.extra_test
     @workers.on(2)
     def test_a_run_resumes_in_mid_round(self):
         line = f"{SMALL} --algorithm dane --local-steps 4 --repeat-batch --lr-schedule constant"

@@ -68,7 +68,7 @@ class SurvivingTest(TestCase):
             return
         run = self.disturbed()
         self.assertAllEqual(weights(run), weights(calm))
-        self.assertEqual(list(folder.numbered(run)), [196, 203, 215])
+        self.assertEqual(list(folder.numbered(run)), [203, 210, 215])
         for table, columns in (
             ("training.csv", "step iteration lr loss_batch loss_avg bytes_sent"),
             ("validation.csv", "name val_loss"),

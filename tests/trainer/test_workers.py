@@ -70,10 +70,14 @@ class WorkersTest(TestCase):
             self.assertEqual(network.weights[0].dtype == "float16", "16.16" in line)
 
     @parameterized.parameters(
-        "--model resnext --convolution-groups 2 --group-norm --groups 2",
-        "--model efficientnet --depth-coefficient 0.01 --width-coefficient 0.1 --no-se "
-        "--expand-ratio 1 --proxy-norm --optimiser LARS",
-        "--model squeezenet",
+        [
+            "--model squeezenet",
+            *workers.extra(
+                "--model resnext --convolution-groups 2 --group-norm --groups 2",
+                "--model efficientnet --depth-coefficient 0.01 --width-coefficient 0.1 --no-se "
+                "--expand-ratio 1 --proxy-norm --optimiser LARS",
+            ),
+        ]
     )
     @workers.on(2)
     def test_each_family_trains(self, line):
