@@ -26,6 +26,9 @@ docs: $(VENV)/.installed
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.trainer --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.library --data-dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.input
+	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m tfdist.launch --nproc 4 -m benchmarks.straggler --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.slow_link --data-dir "$(DATA_DIR)"
 

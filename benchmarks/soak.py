@@ -42,12 +42,12 @@ def latest(run: Path) -> int:
     return max(folder.numbered(run), default=-1)
 
 
-def wait_for(condition: Callable[[], object], what: str) -> None:
+def wait_for(condition: Callable[[], object], what: str, pause: float = 0.03) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"{what} took more than {_PATIENCE_SECONDS} s.")
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def family_and_workers(job: subprocess.Popen[bytes]) -> tuple[list[int], list[int]]:
@@ -90,7 +90,7 @@ class Soak:
         target = latest(self._run) + self._random.randint(1, UPDATES_A_KILL // 2)
         wait_for(lambda: latest(self._run) >= target, "Training")
         if moment == "a save":
-            wait_for(self._is_saving, "The next save")
+            wait_for(self._is_saving, "The next save", pause=0.002)
         time.sleep(self._random.uniform(0, 0.005 if moment == "a save" else 0.05))
 
     def _is_saving(self) -> bool:

@@ -174,7 +174,7 @@ class ResumingTest(oracle.TestCase):
             with self.strategy.scope():
                 model = oracle.compiled(TwoOptimizers, oracle.sgd, run_eagerly=True)
             stop = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda batch, _: setattr(model, "stop_training", batch == 0)
+                on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", batch == 0)
             )
             callbacks = [HALVING, *(stop if each == "stop" else each for each in callbacks)]
             oracle.fit(
