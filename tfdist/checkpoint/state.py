@@ -44,12 +44,16 @@ def restore(model: keras.Model, checkpoint: Checkpoint, subject: str) -> None:
     strategy, variables = model.distribute_strategy, model.trainable_variables
     for number, optimizer in enumerate(optimizers_of(model)):
         places = checkpoint.state.get(f"variables{number}", () if number else range(len(variables)))
+        if not (saved_state := _section(checkpoint, f"optimizer{number}/")):
+            raise UsageError(
+                f"{subject} is of another model: it has no state for {optimizer.name}."
+            )
         if not optimizer.built and not all(0 <= place < len(variables) for place in places):
             raise UsageError(f"Call `build` of {optimizer.name} before resuming from {subject}.")
         with strategy.scope():
             if not optimizer.built and len(places):
                 optimizer.build([variables[place] for place in places])
-            optimizer.load_own_variables(_section(checkpoint, f"optimizer{number}/"))
+            optimizer.load_own_variables(saved_state)
     # Each replica's own, or for one that is new, the first one's as it would have had them.
     saved, rank = checkpoint.state.get("seeds", np.zeros((1, 0))), strategy.replicas.rank
     source = rank if rank < len(saved) else 0
