@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tfdist.launch import cores
+
 _LIMIT_SECONDS = 600
 _PEERS = Path(__file__).with_name(".peers")
 
@@ -21,6 +23,7 @@ class Finished(NamedTuple):
 
 
 def run(command: Sequence[object]) -> Finished:
+    cores.prefer_fast_kernels()  # for plain Keras as for tfdist
     words = [str(word) for word in command]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(words, stdout=output, stderr=errors, start_new_session=True)

@@ -4,10 +4,12 @@ import sys
 import pytest
 
 from tests.support.worker import load_tensorflow
+from tfdist.launch import cores
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("DATA_DIR", None)
+cores.prefer_fast_kernels()  # as in the workers
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import platform
 from pathlib import Path
 
 
@@ -16,6 +17,12 @@ def take_share(rank: int, workers: int) -> dict[str, str]:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     return thread_variables(len(cores), workers)
+
+
+def prefer_fast_kernels() -> None:
+    """Call it before TensorFlow loads, which leaves oneDNN off on all but recent x86 processors."""
+    if platform.machine() == "x86_64":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def available() -> list[int]:

@@ -109,6 +109,7 @@ class Keeper:
         hosts, rank = self._order.hosts, self._rank
         local_rank, neighbours = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
         threads = cores.take_share(local_rank, neighbours)
+        cores.prefer_fast_kernels()
         ends = [self._pipe(name) for name in ("notes", "stdout", "stderr")]
         for stream in self._streams:
             os.set_inheritable(stream, False)

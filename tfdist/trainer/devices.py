@@ -8,6 +8,7 @@ from tfdist import cluster
 from tfdist.errors import UsageError
 from tfdist.flags import Config
 from tfdist.flags.option import spelt
+from tfdist.launch import cores
 
 _FOR_GPUS = ("on_demand", "available_memory_proportion", "enable_half_partials")
 _FOR_FLOAT16 = ("enable_half_partials", "saturate_on_overflow")
@@ -18,6 +19,7 @@ def start(config: Config, place: cluster.Cluster) -> Config:
     """Loads TensorFlow. Returns the options with all that depends on the devices settled."""
     if config.device.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    cores.prefer_fast_kernels()
     _load_quietly()
     import tensorflow as tf
 
