@@ -15,7 +15,8 @@ from tfdist.step.step import optimizers_of
 
 
 def capture(model: keras.Model, iteration: int, **notes: Any) -> Checkpoint:
-    state, places = {}, {id(v): index for index, v in enumerate(model.trainable_variables)}
+    state: dict[str, np.ndarray] = {}
+    places = {id(v): index for index, v in enumerate(model.trainable_variables)}
     for number, optimizer in enumerate(optimizers_of(model)):
         store: dict[str, Any] = {}
         optimizer.save_own_variables(store)
