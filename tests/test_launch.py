@@ -136,3 +136,14 @@ class LaunchTest(workers.TestCase):
         self.assertEqual(done.returncode, 2)
         self.assertIn(message, done.stderr)
         self.assertNotRegex(done.stderr, "Traceback|tensorflow")
+
+    def test_a_kill_before_the_names_are_dropped_leaves_no_shared_memory(self):
+        (script := self.folder / "early.py").write_text(
+            "import os, signal\nfrom mpi4py import MPI\n"
+            "print(*{row.split()[-1] for row in open('/proc/self/maps') if 'shm/mpich' in row})\n"
+            "MPI.COMM_WORLD.Barrier()\nos.kill(os.getpid(), signal.SIGKILL)"
+        )
+        words = commands.python("-m", "tfdist.launch", "-n", 2, script).stdout.split()
+        names = [word for word in words if word.startswith("/dev/shm/")]
+        self.assertNotEmpty(names)
+        self.assertEmpty(list(filter(os.path.exists, names)))

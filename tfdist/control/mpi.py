@@ -2,14 +2,11 @@
 
 import atexit
 import collections
-import contextlib
 import json
 import os
-import re
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import mpi4py
@@ -18,7 +15,7 @@ from tfdist import cluster
 from tfdist.control.channel import Control
 from tfdist.control.watchdog import killed_after
 from tfdist.errors import UsageError
-from tfdist.launch import notes
+from tfdist.launch import notes, segments
 
 _LEFT = "left"
 _joined: list["World"] = []
@@ -62,7 +59,8 @@ class World(Control):
         # hosts, a connection that closes early can lose what is under way.
         self.lingers = cluster.LAUNCHED not in os.environ or cluster.HOST in os.environ
         self._comm.Barrier()
-        _unlink_shared_memory()
+        segments.unlink_own()
+        notes.tell(joined=True)
         if self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
             self.watch.start()
             # MPI calls this first of all if the program finalizes it.
@@ -135,11 +133,3 @@ def _start(timeout: float) -> tuple[Any, bool]:
     with killed_after(timeout + grace, f"Not all of the MPI workers started within {timeout:g} s."):
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     return MPI, True
-
-
-def _unlink_shared_memory() -> None:
-    """Drops the names of MPICH's segments, now mapped by all: they would outlive a killed job."""
-    with contextlib.suppress(OSError):
-        maps = Path("/proc/self/maps").read_text()
-        for name in set(re.findall(r"/dev/shm/mpich_\S+$", maps, re.MULTILINE)):
-            Path(name).unlink(missing_ok=True)

@@ -17,12 +17,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import zlib
 from typing import IO, Any, NamedTuple
 
 from tfdist import cluster
 from tfdist.errors import UsageError
-from tfdist.launch import cores, notes
+from tfdist.launch import cores, notes, segments
 from tfdist.launch.output import Lines
 
 ORDER = "TFDIST_ORDER"
@@ -82,10 +83,11 @@ class Keeper:
             self._streams = socket.recv_fds(launcher, 1, 2)[1]
         self._pipes: dict[int, str] = {}
         self._notes = Lines()
+        self._has_joined = False
 
     def keep(self) -> None:
         signals, lifeline = _signals_as_bytes(), [line.fileno() for line in self._launcher]
-        worker = self._start()
+        start, worker = time.time(), self._start()
         try:
             self._report(started=os.getpid())
             while worker.poll() is None:
@@ -99,6 +101,9 @@ class Keeper:
                         signal_group(worker.pid, signal.SIGCONT)
         finally:
             signal_group(worker.pid, signal.SIGKILL)
+            worker.wait(30)
+            if not self._has_joined:
+                segments.unlink_orphans(start)
         while ready_pipes := select.select(list(self._pipes), [], [], 0)[0]:
             self._relay(ready_pipes[0])
         self._report(exited=worker.returncode)
@@ -145,7 +150,8 @@ class Keeper:
             del self._pipes[pipe]
         elif name == "notes":
             for line in self._notes.add(chunk):
-                self._report(**json.loads(line))
+                self._has_joined |= "joined" in (note := json.loads(line))
+                self._report(**note)
         else:
             self._report(**{name: chunk.decode("latin-1")})
 

@@ -3,6 +3,7 @@
 A note is a JSON object with some of these keys:
 
     joins       the worker now waits for the others to start, for this many seconds
+    joined      they all have
     saves       whether it would answer SIGTERM with a checkpoint
     stopped     it has done so, and is about to exit
     cause       why the job must end, with its exit `status`
