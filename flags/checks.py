@@ -40,6 +40,14 @@ def problems(v: Values) -> Iterator[str]:
     span, replicas = v["BN_span"], v["replicas"]
     if span & (span - 1) or replicas % span:
         yield f"--BN-span {span} must be a power of 2 that divides the replicas, here {replicas}."
+    rivals = [name for name in ("pipeline", "group_size") if v[name]]
+    rivals += ["algorithm"] * (v["algorithm"] != "allreduce")
+    rivals += ["compression"] * (v["compression"] != "none")
+    if v["shard_optimizer"] and rivals:
+        yield (
+            "--shard-optimizer needs plain replicas that sum their gradients. Remove it, or "
+            f"{spelt(rivals[0])}."
+        )
     yield from _pipeline_problems(v)
     yield from exchange.problems(v)
 

@@ -48,6 +48,12 @@ class Logs:
     log_all_instances: bool = option(
         SWITCH, False, "Each worker keeps logs too, in its folder rank-N.", when=unless("no_logs")
     )
+    profile: bool = option(
+        SWITCH,
+        False,
+        "Times every op of 20 updates after the first 10. Prints each worker's time in input, "
+        "compute, exchange and waiting, and writes trace.json for Perfetto.",
+    )
     mlperf_logging: bool = option(
         SWITCH,
         False,

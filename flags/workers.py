@@ -39,6 +39,12 @@ class Workers:
     max_cross_replica_buffer_size: int = option(
         whole(1, 2**40), 10485760, "Gradients are packed into messages of about this many bytes."
     )
+    shard_optimizer: bool = option(
+        SWITCH,
+        False,
+        "Each replica keeps and updates only its share of the optimizer's state (ZeRO-1). It "
+        "changes no result.",
+    )
     timeout: float = option(
         POSITIVE,
         600.0,

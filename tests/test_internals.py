@@ -1,6 +1,7 @@
 """One test for each private name of Keras and TensorFlow, to show which one an upgrade broke."""
 
 import inspect
+import time
 from unittest import mock
 
 import keras
@@ -54,6 +55,34 @@ class InternalsTest(workers.TestCase):
         model = oracle.reference()
         setattr(model, internals.INITIAL_EPOCH, 2)
         self.assertEqual(model.fit(*table(2), epochs=3, verbose=0).epoch, [2])
+
+    def test_stand_ins(self):
+        weight, stand_in = network().weights[0], keras.Variable(np.ones(2, "float32"))
+        internals.name_after(stand_in, weight)
+        self.assertEqual((stand_in.name, stand_in.path), (weight.name, weight.path))
+        (optimizer := sgd(weight_decay=1.0)).exclude_from_weight_decay([weight])
+        internals.share_decay(optimizer, [(stand_in, weight)])
+        optimizer.apply([tf.zeros(2)], [stand_in])
+        self.assertAllEqual(stand_in.numpy(), [1, 1])
+        internals.replace_value(stand_in, tf.zeros([0]))
+        self.assertEmpty(stand_in.numpy())
+
+    def test_order_of_ops(self):
+        with tf.Graph().as_default():
+            first, second = tf.random.normal([]).op, tf.constant(1).op
+            internals.run_after(second, first)
+            self.assertEqual(second.control_inputs, [first])
+            self.assertTrue(internals.is_stateful(tf.timestamp().op))
+            self.assertFalse(internals.is_stateful(second))
+
+    def test_profiled_events(self):
+        before = time.time_ns()
+        with tf.profiler.experimental.Profile(str(self.folder)):  # noqa: SIM117
+            with tf.profiler.experimental.Trace("ours"):
+                time.sleep(0.001)
+        events = internals.profiled_events(next(self.folder.rglob("*.xplane.pb")).read_bytes())
+        ((start, end),) = [(start, end) for name, _, start, end in events if name == "ours"]
+        self.assertTrue(before < start < end - 10**6 < time.time_ns())
 
     def test_set_strategy(self):
         internals.set_strategy(model := network(), "ours")

@@ -55,7 +55,7 @@ class LayersTest(workers.TestCase):
         self.assertEqual(seen, set(HEIGHT))
 
     def test_private_modules_are_imported_in_one_place(self):
-        private = ("keras.src", "tensorflow.python", "tensorflow.compiler")
+        private = ("keras.src", "tensorflow.python", "tensorflow.compiler", "tensorflow.tsl")
         users = {
             layer for layer, _, names in modules() if any(n.startswith(private) for n in names)
         }

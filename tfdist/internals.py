@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -19,6 +19,7 @@ from keras.src.trainers.trainer import BaseTrainer
 from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
 from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
+from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from tfdist.errors import UsageError
 from tfdist.overrides import override
@@ -180,6 +181,33 @@ def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
     return optimizer._get_variable_index(variable)
 
 
+def share_decay(optimizer: keras.Optimizer, pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Before `build`, spares each pair's first variable weight decay if its second is spared."""
+    spared = {
+        optimizer._var_key(a) for a, b in pairs if optimizer._is_excluded_from_weight_decay(b)
+    }
+    vars(optimizer)["_exclude_from_weight_decay"] = spared
+
+
+def name_after(variable: keras.Variable, other: Any) -> None:
+    variable._name, variable._path = other.name, getattr(other, "path", other.name)
+
+
+def replace_value(variable: keras.Variable, value: tf.Tensor) -> None:
+    """Assigns a value of any shape. An empty one frees the variable's memory."""
+    shapeless = tf.raw_ops.PlaceholderWithDefault(input=value, shape=None)
+    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=shapeless)
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Adds a control dependency to an op that exists already."""
+    op._add_control_input(earlier)
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return op._is_stateful
+
+
 def move_optimizer(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> None:
     """Makes an optimizer work under `strategy`, wherever it was created."""
     vars(optimizer)["_distribution_strategy"] = strategy
@@ -338,6 +366,24 @@ def defer(variable: keras.Variable, initializer: Callable[..., Any]) -> None:
 
 def is_absent(variable: Any) -> bool:
     return isinstance(variable._value if isinstance(variable, keras.Variable) else variable, Absent)
+
+
+def profiled_events(recorded: bytes) -> Iterator[tuple[str, str, int, int]]:
+    """The name, thread, start and end of each event in a profiler's file, as `time_ns`."""
+    planes = XSpace.FromString(recorded).planes
+    (zero,) = (
+        stat.uint64_value
+        for plane in planes
+        for stat in plane.stats
+        if plane.stat_metadata[stat.metadata_id].name == "profile_start_time"
+    )
+    for plane in planes:
+        for line in plane.lines:
+            thread = f"{plane.name} {line.name}"
+            for event in line.events:
+                start = zero + line.timestamp_ns + event.offset_ps // 1000
+                name = plane.event_metadata[event.metadata_id].name
+                yield name, thread, start, start + event.duration_ps // 1000
 
 
 def has_started() -> bool:

@@ -248,9 +248,8 @@ class _Graph:
 
 def _clock() -> tf.Tensor:
     """Seconds. TensorFlow refuses its own `timestamp` once kernels must be deterministic."""
-    return tf.reshape(
-        tf.numpy_function(lambda: np.float64(time.perf_counter()), [], tf.float64), []
-    )
+    now = tf.numpy_function(time.perf_counter, [], tf.float64, name="evaluation_clock")
+    return tf.reshape(now, [])
 
 
 class _Run(Course):

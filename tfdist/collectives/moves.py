@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfdist import graph
 from tfdist.errors import UsageError
-from tfdist.transport import Transport
+from tfdist.transport import Transport, parcels
 
 DEFAULT_BUCKET_BYTES = 64 << 20
 
@@ -33,26 +33,54 @@ def fused(
     operation: Callable[[tf.Tensor], tf.Tensor],
     bucket_bytes: int = DEFAULT_BUCKET_BYTES,
 ) -> list[tf.Tensor]:
-    """Applies an element-wise collective to many tensors, packed into few flat buffers.
+    """Applies an element-wise collective to many tensors, packed into few flat buffers."""
+    results: dict[int, tf.Tensor] = {}
+    for bucket in buckets(tensors, bucket_bytes):
+        results |= bucket.opened(operation(bucket.flat))
+    return [results[index] for index in range(len(tensors))]
 
-    Tensors of one dtype share a buffer until it holds `bucket_bytes`.
-    """
-    buckets: list[list[int]] = []
-    filling: dict[tf.DType, tuple[list[int], int]] = {}
+
+class Bucket:
+    """Tensors of one dtype, by their index in a longer list, packed into the vector `flat`."""
+
+    def __init__(self, members: dict[int, tf.Tensor]) -> None:
+        # TensorFlow splits without a copy if every piece starts and ends on a boundary.
+        self._even = {index: tensor for index, tensor in members.items() if _is_aligned(tensor)}
+        self._odd = {index: tensor for index, tensor in members.items() if index not in self._even}
+        self.flat = pack([*self._even.values(), *self._odd.values()])
+
+    def opened(self, flat: tf.Tensor) -> dict[int, tf.Tensor]:
+        """The pieces of another vector of this layout."""
+        even, odd = list(self._even.values()), list(self._odd.values())
+        edge = sum(tensor.shape.num_elements() for tensor in even)
+        if even and odd:
+            pieces = unpack(flat[:edge], even) + unpack(flat[edge:], odd)
+        else:
+            pieces = unpack(flat, even or odd)
+        return dict(zip([*self._even, *self._odd], pieces, strict=True))
+
+
+def buckets(tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[Bucket]:
+    """Tensors of one dtype share a bucket until it holds `bucket_bytes`."""
+    groups: list[dict[int, tf.Tensor]] = []
+    filling: dict[tf.DType, tuple[dict[int, tf.Tensor], int]] = {}
     for index, tensor in enumerate(tensors):
-        bucket, size = filling.get(tensor.dtype, ([], bucket_bytes))
+        group, size = filling.get(tensor.dtype, ({}, bucket_bytes))
         if size >= bucket_bytes:
-            bucket, size = [], 0
-            buckets.append(bucket)
-        bucket.append(index)
-        size += (tensor.shape.num_elements() or 0) * tensor.dtype.size
-        filling[tensor.dtype] = bucket, size
-    results = list(tensors)
-    for bucket in buckets:
-        members = [tensors[index] for index in bucket]
-        for index, piece in zip(bucket, unpack(operation(pack(members)), members), strict=True):
-            results[index] = piece
-    return results
+            group, size = {}, 0
+            groups.append(group)
+        group[index] = tensor
+        filling[tensor.dtype] = group, size + byte_size(tensor)
+    return [Bucket(group) for group in groups]
+
+
+def byte_size(tensor: tf.Tensor) -> int:
+    """0 where the shape is not known."""
+    return (tensor.shape.num_elements() or 0) * tensor.dtype.size
+
+
+def _is_aligned(tensor: tf.Tensor) -> bool:
+    return byte_size(tensor) > 0 and byte_size(tensor) % parcels.ALIGNMENT == 0
 
 
 def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -23,6 +23,8 @@ def prefer_fast_kernels() -> None:
     """Call it before TensorFlow loads, which leaves oneDNN off on all but recent x86 processors."""
     if platform.machine() == "x86_64":
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+        # Otherwise it sets up the kernel of each convolution's gradient anew at every step.
+        os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "0")
 
 
 def available() -> list[int]:

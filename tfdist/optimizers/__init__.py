@@ -12,6 +12,7 @@ from tfdist.optimizers.dane import DANE
 from tfdist.optimizers.easgd import EASGD
 from tfdist.optimizers.lars import LARS
 from tfdist.optimizers.loss_scale import LossScale
+from tfdist.optimizers.shard import Shard
 
 __all__ = [
     "ADMM",
@@ -23,4 +24,5 @@ __all__ = [
     "DiLoCo",
     "LocalSGD",
     "LossScale",
+    "Shard",
 ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfdist.collectives import moves
+from tfdist.collectives import moves, overlap
 from tfdist.transport import Transport
 
 
@@ -79,11 +79,11 @@ class Gradients:
             return self
         terms = self.terms()
         dense = [term for term in terms if not isinstance(term, tf.IndexedSlices)]
-        weight, cargo, *totals = moves.fused(
-            [tf.cast(self.weight, tf.float32), self.cargo, *dense], among.allreduce, bucket_bytes
-        )
+        # The backward pass gives the last variables' gradients first.
+        tensors = [tf.cast(self.weight, tf.float32), self.cargo, *reversed(dense)]
+        weight, cargo, *totals = overlap.allreduce(among, tensors, bucket_bytes)
         values = [
-            moves.sum_slices(among, term) if isinstance(term, tf.IndexedSlices) else totals.pop(0)
+            moves.sum_slices(among, term) if isinstance(term, tf.IndexedSlices) else totals.pop()
             for term in terms
         ]
         return Gradients(self.variables, values, 1.0, weight, cargo)

@@ -4,7 +4,7 @@ The outermost wrapper writes it all. Format 1 has these keys:
 
     tfdist_format         1
     <Wrapper>.<key>       each wrapper's `export_state`, so the order of nesting does not matter
-    inner.<index>         the variables of the plain Keras optimizer
+    inner.<index>         the variables of the plain Keras optimizer, as one device has them
 
 Where the owner of the exchange keeps other state on each worker, there are also these:
 
@@ -34,7 +34,16 @@ def export(optimizer: Any) -> dict[str, np.ndarray]:
     for keeper in [wrapper for wrapper in wrappers if wrapper.before_saving()]:
         saved |= _joined({"workers": _export_workers(optimizer, keeper)})
     sections = {type(wrapper).__name__: wrapper.export_state() for wrapper in wrappers}
-    return saved | _joined(sections | {"inner": numbered(optimizer.inner_optimizer.variables)})
+    inner = numbered(optimizer.inner_optimizer.variables)
+    for wrapper in wrappers:
+        inner = wrapper.whole_inner(inner)
+    return saved | _joined(sections | {"inner": inner})
+
+
+def _own(optimizer: Any, inner: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    for wrapper in optimizer.sequence().wrappers:
+        inner = wrapper.own_inner(inner)
+    return inner
 
 
 def _export_workers(optimizer: Any, keeper: Any) -> dict[str, np.ndarray]:
@@ -91,7 +100,7 @@ def restore(optimizer: Any, saved: dict[str, np.ndarray]) -> None:
         )
     sections = _split(saved)
     del sections[_FORMAT_KEY]
-    assign(inner.variables, sections.pop("inner"), type(inner).__name__)
+    assign(inner.variables, _own(optimizer, sections.pop("inner")), type(inner).__name__)
     for wrapper in optimizer.sequence().wrappers:
         if (state := sections.pop(type(wrapper).__name__, None)) is not None:
             wrapper.import_state(state)
@@ -119,7 +128,7 @@ def _restore_from_keras(optimizer: Any, values: list[np.ndarray]) -> None:
         has_rate = isinstance(internals.rate_source(inner), keras.Variable)
         start = 1 + has_rate + weights * inner.use_ema
         values = [values[0] // optimizer.steps, *values[1:start], *values[start + weights :]]
-    inner.load_own_variables({str(index): value for index, value in enumerate(values)})
+    inner.load_own_variables(_own(optimizer, {str(i): value for i, value in enumerate(values)}))
 
 
 def numbered(variables: list[Any]) -> dict[str, np.ndarray]:

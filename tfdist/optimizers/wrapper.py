@@ -106,7 +106,7 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
 
     @property
     def local_variables(self) -> list[Any]:
-        """Those of this wrapper's own variables that differ between workers."""
+        """The variables that this wrapper makes differ between workers."""
         return []
 
     def add_state(self, name: str, value: Any, dtype: str, shape: Any = ()) -> keras.Variable:
@@ -134,6 +134,8 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
         for optimizer in (self, self.inner):
             if tf.distribute.has_strategy():
                 internals.move_optimizer(optimizer, tf.distribute.get_strategy())
+        for wrapper in wrappers(self):
+            wrapper.prepare(variables)
         if not self.inner.built:
             with keras.name_scope(self.inner.name, caller=self.inner):
                 self.inner.build(variables)
@@ -143,6 +145,9 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
             with tf.init_scope():
                 storage.restore(self, self._restore_when_built)
             self._restore_when_built = None
+
+    def prepare(self, variables: list[Any]) -> None:
+        """Comes before the plain optimizer is built, and may build it on other variables."""
 
     def build_state(self, variables: list[Any]) -> None:
         """Creates whatever the wrapper keeps for each of the model's variables."""
@@ -203,6 +208,14 @@ class Wrapper(keras.optimizers.LossScaleOptimizer, Stages):
 
     def import_state(self, state: dict[str, np.ndarray]) -> None:
         storage.assign(self._state, state, type(self).__name__)
+
+    def whole_inner(self, state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The plain optimizer's state as one device would have it, given this worker's."""
+        return state
+
+    def own_inner(self, state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Undoes `whole_inner`."""
+        return state
 
     def before_saving(self) -> bool:
         """Prepares the state, and says whether it must be saved for each worker."""

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tfdist import batches, graph, internals
 from tfdist.batches import Batch
+from tfdist.errors import UsageError
 from tfdist.overrides import override
 from tfdist.step import Step
 from tfdist.step.meter import Meter
@@ -35,6 +36,16 @@ def adopt(model: keras.Model, strategy: Any) -> "Adoption":
 
 def adoption_of(model: keras.Model) -> "Adoption | None":
     return vars(model).get(_ATTRIBUTE)
+
+
+def adoption_in_training(model: keras.Model, callback: str) -> "Adoption":
+    adoption = adoption_of(model)
+    if adoption is None or adoption.course is None:
+        raise UsageError(
+            f"{callback} needs one of tfdist's strategies, which may have a single worker. "
+            "Build and compile the model inside `with strategy.scope():`."
+        )
+    return adoption
 
 
 class Adoption:

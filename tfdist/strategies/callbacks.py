@@ -9,6 +9,9 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.errors import UsageError
+from tfdist.optimizers import Shard
+from tfdist.optimizers.wrapper import find
 from tfdist.overrides import override
 
 _REPORTERS = (
@@ -27,6 +30,12 @@ def for_worker(adoption: Any, callbacks: Any) -> Iterator[Any]:
     if adoption.strategy.size == 1 or any(isinstance(callback, Lockstep) for callback in given):
         yield callbacks  # the latter is `fit`'s own validation
         return
+    swaps = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in given)
+    if swaps and find(getattr(adoption.model, "optimizer", None), Shard):
+        raise UsageError(
+            "SwapEMAWeights needs all moving averages on each worker, and Shard splits them. "
+            "Remove one: the model still ends its training with the averages."
+        )
     with contextlib.ExitStack() as stack:
         if not adoption.strategy.is_chief:
             given = [callback for callback in given if not isinstance(callback, _REPORTERS)]

@@ -1,12 +1,16 @@
 """What the trainer does to the model between calls of the graph."""
 
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from tfdist import collectives, internals
+from tfdist import callbacks, collectives, internals
+from tfdist.optimizers import Shard
+from tfdist.optimizers.wrapper import find
 from tfdist.trainer.job import Job
 from tfdist.trainer.plan import fires
+from tfdist.trainer.reports import Reporters
 
 
 class Counting(keras.callbacks.Callback):
@@ -33,7 +37,10 @@ class Sync(Counting):
         if fires(self.plan.iterations_per_sync, self.before, self.iteration):
             strategy = self.job.strategy
             with strategy.scope():
-                variables = [*self.model.weights, *self.model.optimizer.variables]
+                shard = find(optimizer := self.model.optimizer, Shard)
+                own = set(map(id, shard.local_variables if shard else ()))
+                state = [variable for variable in optimizer.variables if id(variable) not in own]
+                variables = [*self.model.weights, *state]
                 collectives.broadcast_variables(variables, group=strategy.replica_ranks)
 
 
@@ -46,3 +53,12 @@ class SameNoise(keras.callbacks.Callback):
             for variable in self.model.variables:
                 if variable.name == internals.SEED_STATE:
                     variable.assign(collectives.broadcast(variable, group=strategy.replica_ranks))
+
+
+class Profile(callbacks.Profile):
+    def __init__(self, run: Path | None, reporters: Reporters) -> None:
+        super().__init__(run and run / "trace.json")
+        self._reporters = reporters
+
+    def report(self, text: str) -> None:
+        self._reporters.log(text)

@@ -1,4 +1,4 @@
-"""The library's methods for slow links, as the options ask for them."""
+"""The library's ways to exchange, as the options ask for them."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ def wrapped(optimizer: keras.Optimizer, config: Config) -> keras.Optimizer:
     """`optimizer` inside the wrapper that owns the exchange, if one does."""
     options = config.algorithm
     period, steps = options.sync_period, options.local_steps
+    if config.workers.shard_optimizer:
+        return optimizers.Shard(optimizer)
     match options.algorithm:
         case "local_sgd":
             return optimizers.LocalSGD(optimizer, period, warmup_steps=options.local_sgd_start)

@@ -55,7 +55,8 @@ class Plan:
         saves, workers = config.checkpoints, config.workers
         rate = schedule.abs_learning_rate
         per_log = logs.log_freq if training.iterations else max(1, per_epoch // logs.logs_per_epoch)
-        calls_per_log = max(1, round(per_log / training.batches_per_step))
+        most = min(training.batches_per_step, 10) if logs.profile else training.batches_per_step
+        calls_per_log = max(1, round(per_log / most))
         return cls(
             train_size=train_size,
             total_batch_size=batch,

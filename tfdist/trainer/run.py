@@ -43,7 +43,10 @@ def train(job: Job, start: Start, command_line: str) -> None:
             is_due = not is_whole and job.plan.iterations_per_checkpoint > 0
             saver = checkpoints.Saver(job, saving, progress, reporters, is_due)
             saves = place is not None and not config.training.compile_only
-            _fit(job, progress.iteration, [progress, saver] if saves else [progress])
+            hooks: list[Any] = [progress, saver] if saves else [progress]
+            if config.logs.profile:
+                hooks.insert(0, callbacks.Profile(reporting.run, reporters))
+            _fit(job, progress.iteration, hooks)
         if config.training.compile_only:
             return
         _save_results(job, reporting)

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -14,9 +15,17 @@ from tfdist.control.channel import Control
 from tfdist.errors import UsageError
 from tfdist.overrides import override
 from tfdist.transport import parcels
+from tfdist.transport.host import on_host
 
 #: Lower tags are for callers to choose, and MPI promises no higher ones.
 _COLLECT_TAG, _FREE_TAGS = 9_999, range(10_000, 2**15)
+
+
+class Begun(NamedTuple):
+    """A collective that is under way once `mark` is computed, and the function that awaits it."""
+
+    mark: tf.Tensor
+    result: Callable[[], tf.Tensor]
 
 
 class Transport:
@@ -33,9 +42,12 @@ class Transport:
         timeout: The longest wait for another worker, in seconds.
         control: The job's control channel, if there is another worker.
         ranks_per_replica: More than 1 in a group that joins one stage of several pipelines.
+        overlaps: Whether bytes can move while the worker computes. Within a host's memory they
+            cannot: the cores themselves move them.
     """
 
     name = "local"
+    overlaps = False
     ranks_per_replica = 1
     _counting = True
     _meter: tf.Variable | None = None
@@ -76,8 +88,17 @@ class Transport:
         if self.size == 1:
             return tensor
         flat = tf.reshape(tensor, [-1])
-        sent = self._my_share(2 * (self.size - 1) * _byte_count(flat))
+        sent = self._ring_bytes(flat)
         return _shaped_like(self._in_turn(lambda: self._allreduce(flat, op), sent), tensor)
+
+    def begin_allreduce(self, flat: tf.Tensor) -> Begun:
+        """Starts a sum that goes on while the worker computes."""
+        total = self.allreduce(flat)  # in a graph, TensorFlow's own ops do so anyway
+        return Begun(flat, lambda: total)
+
+    def reduce_scatter(self, flat: tf.Tensor) -> tf.Tensor:
+        """For member i, the i-th of `size` equal pieces of the sum of a 32- or 64-bit vector."""
+        return tf.add_n(tf.split(self.alltoall(flat), self.size))
 
     def broadcast(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
         """The root's tensor."""
@@ -147,7 +168,7 @@ class Transport:
         def receive() -> list[np.ndarray]:
             return parcels.unpack(self._take(peer, tag), [d.as_numpy_dtype for d in dtypes])
 
-        tensors = self._in_turn(lambda: on_host(receive, [], dtypes), 0)
+        tensors = self._in_turn(lambda: on_host(receive, [], dtypes), 0, "waiting")
         for tensor, spec in zip(tensors, specs, strict=True):
             tensor.set_shape(spec.shape)
         return tensors
@@ -210,7 +231,7 @@ class Transport:
         with override(self, "_counting", False):
             yield
 
-    def _in_turn(self, operation: Callable[[], Any], sent: Any) -> Any:
+    def _in_turn(self, operation: Callable[[], Any], sent: Any, phase: str = "exchange") -> Any:
         """Runs `operation` after all earlier ones, and counts its bytes.
 
         A graph orders only the ops that share a resource. Writing the counter on both sides of
@@ -222,13 +243,19 @@ class Transport:
         before = self._bytes_sent.assign_add(sent, read_value=False)
         if tf.executing_eagerly():
             return operation()
-        with tf.control_dependencies([before]):
+        with tf.control_dependencies([before]), tf.name_scope(self._label(phase)):
             result = operation()
         with tf.control_dependencies(tf.nest.flatten(result)):
             self._bytes_sent.assign_add(0, read_value=False)
         return result
 
-    def _my_share(self, total: Any) -> Any:
+    def _label(self, phase: str = "exchange") -> str:
+        """In an op's name, this tells a profile what the op does, and in which group."""
+        return f"{phase}_{zlib.crc32(str(self.members).encode())}"
+
+    def _ring_bytes(self, flat: tf.Tensor) -> Any:
+        """This worker's share of the bytes of an all-reduce."""
+        total = 2 * (self.size - 1) * _byte_count(flat)
         return (total + self.size - 1 - self.rank) // self.size
 
     def _gathered_bytes(self, counts: tf.Tensor) -> tf.Tensor:
@@ -269,15 +296,6 @@ class Transport:
 
     def _take(self, peer: int, tag: int) -> np.ndarray:
         raise NotImplementedError
-
-
-def on_host(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
-    """Calls a function on arrays, eagerly or from a graph. `dtypes` is one, or a list."""
-    if tf.executing_eagerly():
-        arrays = function(*(tensor.numpy() for tensor in inputs))
-        return tf.nest.map_structure(tf.convert_to_tensor, arrays, dtypes)
-    results = tf.numpy_function(function, inputs, dtypes, name=function.__name__)
-    return tf.nest.pack_sequence_as(dtypes, tf.nest.flatten(results))
 
 
 def _byte_count(flat: tf.Tensor) -> Any:

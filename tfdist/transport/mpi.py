@@ -1,5 +1,7 @@
-"""The `mpi` transport: non-blocking MPI calls, made from the graph through Python."""
+"""The `mpi` transport: non-blocking MPI calls, or a window, reached through Python."""
 
+import functools
+import itertools
 import time
 import zlib
 from collections.abc import Callable
@@ -11,9 +13,12 @@ import tensorflow as tf
 from tfdist.control.channel import LEAVING_SECONDS
 from tfdist.control.mpi import World
 from tfdist.errors import MismatchError, WorkerError
-from tfdist.transport.base import Transport, on_host
+from tfdist.transport import parcels
+from tfdist.transport.base import Begun, Transport
+from tfdist.transport.host import on_host
 from tfdist.transport.mpi_courier import Courier
 from tfdist.transport.pacer import Pacer
+from tfdist.transport.window import Window
 
 
 class MpiTransport(Transport):
@@ -24,22 +29,62 @@ class MpiTransport(Transport):
         super().__init__(world.rank, mpi.COMM_WORLD.size, timeout, world)
         self._world = world
         self._ops = {"sum": mpi.SUM, "min": mpi.MIN, "max": mpi.MAX, "product": mpi.PROD}
-        self._comm = mpi.COMM_WORLD.Dup()
-        self._key = "job"
-        self._courier = Courier(mpi, self._comm)
+        self._open(mpi.COMM_WORLD.Dup(), "job")
         self._pacer = Pacer()
+        self._tickets = itertools.count()
+        self._begun: dict[int, tuple[np.ndarray, Callable[[], None]]] = {}
         self._abandoned: list[Any] = []
 
     def _join(self) -> None:
         job = self._world.mpi.COMM_WORLD
-        self._comm = job.Create_group(job.group.Incl(self.members))
-        self._key = str(self.members)
-        self._courier = Courier(self._world.mpi, self._comm)
+        self._open(job.Create_group(job.group.Incl(self.members)), str(self.members))
+
+    def _open(self, comm: Any, key: str) -> None:
+        self._comm, self._key = comm, key
+        self._courier = Courier(self._world.mpi, comm)
+        self._window = Window.among(self._world.mpi, comm)
+        self.overlaps = self._window is None
+
+    def begin_allreduce(self, flat: tf.Tensor) -> Begun:
+        def begin(mine: np.ndarray) -> np.int64:
+            total, what = parcels.like(mine), _allreduce_of(mine.size, flat.dtype, "sum")
+            ticket = next(self._tickets)
+            self._begun[ticket] = total, self._begin(what, self._comm.Iallreduce, mine, total)
+            return np.int64(ticket)
+
+        def finish(ticket: np.ndarray) -> np.ndarray:
+            total, wait = self._begun.pop(int(ticket))
+            wait()
+            return total
+
+        def result() -> tf.Tensor:
+            total = self._in_turn(lambda: on_host(finish, [ticket], flat.dtype), 0)
+            return tf.ensure_shape(total, flat.shape)
+
+        ticket = self._in_turn(lambda: on_host(begin, [flat], tf.int64), self._ring_bytes(flat))
+        return Begun(ticket, result)
+
+    def reduce_scatter(self, flat: tf.Tensor) -> tf.Tensor:
+        if not (window := self._window):
+            return super().reduce_scatter(flat)
+
+        def reduce_scatter(mine: np.ndarray) -> np.ndarray:
+            what = f"a reduce-scatter of {mine.size:,} {flat.dtype.name}"
+            return window.reduce_scatter(mine, functools.partial(self._meet, what))
+
+        length = flat.shape[0] // self.size
+        sent = (self.size - 1) * length * flat.dtype.size
+        total = self._in_turn(lambda: on_host(reduce_scatter, [flat], flat.dtype), sent)
+        return tf.ensure_shape(total, [length])
 
     def _allreduce(self, values: tf.Tensor, op: str) -> tf.Tensor:
+        dtype = values.dtype
+
         def allreduce(mine: np.ndarray) -> np.ndarray:
-            total = np.empty_like(mine)
-            what = f"an all-reduce ({op}) of {mine.size:,} {mine.dtype}"
+            what = _allreduce_of(mine.size, dtype, op)
+            if self._window:
+                return self._window.allreduce(mine, op, functools.partial(self._meet, what))
+            total = parcels.like(mine)
             self._complete(what, self._comm.Iallreduce, mine, total, self._ops[op])
             return total
 
@@ -47,7 +92,7 @@ class MpiTransport(Transport):
 
     def _broadcast(self, data: tf.Tensor, root: int) -> tf.Tensor:
         def broadcast(mine: np.ndarray) -> np.ndarray:
-            buffer = mine if self.rank == root else np.empty_like(mine)
+            buffer = mine if self.rank == root else parcels.like(mine)
             what = f"a broadcast of {mine.size:,} bytes from rank {self.members[root]}"
             self._complete(what, self._comm.Ibcast, buffer, root)
             return buffer
@@ -56,7 +101,7 @@ class MpiTransport(Transport):
 
     def _allgather(self, data: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         def allgather(mine: np.ndarray, counts: np.ndarray) -> np.ndarray:
-            joined = np.empty(counts.sum(), np.uint8)
+            joined = parcels.buffer(counts.sum())
             what = f"an all-gather of {joined.size:,} bytes"
             self._complete(what, self._comm.Iallgatherv, mine, [joined, counts.tolist()])
             return joined
@@ -71,7 +116,7 @@ class MpiTransport(Transport):
 
     def _alltoall(self, data: tf.Tensor) -> tf.Tensor:
         def alltoall(mine: np.ndarray) -> np.ndarray:
-            theirs = np.empty_like(mine)
+            theirs = parcels.like(mine)
             self._complete(
                 f"an all-to-all of {mine.size:,} bytes", self._comm.Ialltoall, mine, theirs
             )
@@ -98,22 +143,45 @@ class MpiTransport(Transport):
         return self._courier.take((peer, tag))
 
     def _complete(self, what: str, start: Callable[..., Any], *arguments: Any) -> None:
-        """Makes a collective call, and compares it with the other members' while it runs."""
-        digest = zlib.crc32(what.encode())
-        extremes = np.array([digest, -digest])
-        check = self._comm.Iallreduce(self._world.mpi.IN_PLACE, extremes, self._ops["max"])
-        request = start(*arguments)
-        self._wait(check.Test, what, self._deserters)
-        if extremes.sum():
-            self._abandoned.append(request)
-            calls = self.share("the comparison of calls", what)
-            other = next(index for index, call in enumerate(calls) if call != calls[0])
-            raise MismatchError(
-                f"Rank {self.members[0]} makes {calls[0]} where rank {self.members[other]} makes "
-                f"{calls[other]}. Every worker must make the same calls in the same order."
-            )
-        self._wait(request.Test, what, self._deserters)
+        """Makes a collective call, and compares it with the other members'."""
+        self._begin(what, start, *arguments, is_awaited=True)()
+
+    def _begin(
+        self, what: str, start: Callable[..., Any], *arguments: Any, is_awaited: bool = False
+    ) -> Callable[[], None]:
+        """Returns the function that waits for the call. Until then, the courier keeps it going."""
+        extremes, requests = np.array([1, -1]) * _digest(what), []
+        if self._window:
+            self._meet(what)
+        else:  # a round trip may be slow, so the comparison travels beside the call
+            maximum = self._ops["max"]
+            requests.append(self._comm.Iallreduce(self._world.mpi.IN_PLACE, extremes, maximum))
+        requests.append(start(*arguments))
+        tests = [r.Test if is_awaited else self._courier.carry(r) for r in requests]
+
+        def wait() -> None:
+            for is_done in tests:
+                self._wait(is_done, what, self._deserters)
+                if extremes.sum():
+                    self._abandoned.append(requests)
+                    raise self._mismatch(what)
+            self._world.completed[self._key] += 1
+
+        return wait
+
+    def _meet(self, what: str) -> None:
+        assert self._window
+        if not self._window.meet(_digest(what), lambda up: self._wait(up, what, self._deserters)):
+            raise self._mismatch(what)
         self._world.completed[self._key] += 1
+
+    def _mismatch(self, what: str) -> MismatchError:
+        calls = self.share("the comparison of calls", what)
+        other = next(index for index, call in enumerate(calls) if call != calls[0])
+        return MismatchError(
+            f"Rank {self.members[0]} makes {calls[0]} where rank {self.members[other]} makes "
+            f"{calls[other]}. Every worker must make the same calls in the same order."
+        )
 
     def _deserters(self) -> list[int]:
         """The members that exited without doing the collective that this worker is in."""
@@ -140,3 +208,13 @@ class MpiTransport(Transport):
                     continue
                 self._abandoned.append(is_done)  # MPI may still write to its request's buffers
                 raise WorkerError(cause)
+
+
+@functools.lru_cache(1024)
+def _allreduce_of(size: int, dtype: tf.DType, op: str) -> str:
+    return f"an all-reduce ({op}) of {size:,} {dtype.name}"
+
+
+@functools.lru_cache(1024)
+def _digest(call: str) -> int:
+    return zlib.crc32(call.encode())

@@ -1,4 +1,4 @@
-"""Keeps point-to-point messages moving while the worker computes.
+"""Keeps messages moving while the worker computes.
 
 MPI moves a large message only during calls on both sides, so a thread makes such calls for as long
 as any message is under way or expected.
@@ -7,6 +7,7 @@ as any message is under way or expected.
 import collections
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,18 @@ class Courier:
         with self._lock:
             self._sending.append(self._comm.Isend(message, *route))
             self._start()
+
+    def carry(self, request: Any) -> Callable[[], bool]:
+        """Keeps another call going. Returns the only safe way to ask whether it is done."""
+        with self._lock:
+            self._sending.append(request)
+            self._start()
+
+        def is_done() -> bool:
+            with self._lock:
+                return request.Test()
+
+        return is_done
 
     def expect(self, count: int, route: Route) -> None:
         with self._lock:

@@ -1,17 +1,23 @@
 """Several arrays of any shapes as one message: a header of shapes, then their bytes."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
 
 #: TensorFlow takes an array without copying it if it starts at a multiple of this.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def buffer(size: int) -> np.ndarray:
     """Room for a message."""
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(room.data)) % ALIGNMENT  # the quick way
+    return room[start : start + size]
+
+
+def like(flat: np.ndarray) -> np.ndarray:
+    return buffer(flat.nbytes).view(flat.dtype)
 
 
 def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -36,4 +42,4 @@ def unpack(message: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
 
 
 def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    return size + -size % ALIGNMENT

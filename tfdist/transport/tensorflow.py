@@ -29,6 +29,7 @@ class TensorFlowTransport(Transport):
     """Bytes travel as int64, which every device's kernels accept, and never as an empty tensor."""
 
     name = "tensorflow"
+    overlaps = True
 
     def __init__(self, control: Control, timeout: float) -> None:
         super().__init__(control.rank, control.size, timeout, control)
@@ -161,6 +162,7 @@ class TensorFlowTransport(Transport):
                     group_key=_key(members, device),
                     instance_key=instance,
                     communication_hint=hint,
+                    name=None if on_cpu else self._label(),
                     timeout_seconds=(PATIENCE + 1) * self.timeout,  # the watch comes first
                     **options,
                 )

@@ -60,6 +60,12 @@ class Rule(keras.Optimizer):
         for name, value in {**settings, "decay": decay, "storage": storage}.items():
             object.__setattr__(self, name, value)  # Keras would rebuild the tuples
 
+    @property
+    def is_element_wise(self) -> bool:
+        """For `Shard`. Random rounding draws for a whole variable at once."""
+        is_narrow = keras.config.dtype_policy().variable_dtype == "float16"
+        return not is_narrow or self.storage.rounding_seed is None
+
     def step(
         self, variable: Any, gradient: tf.Tensor, rate: tf.Tensor, weight: tf.Tensor, *slots: Any
     ) -> Sequence[tf.Tensor]:

@@ -68,6 +68,7 @@ class RMSprop(Rule):
 class LARS(Rule):
     """The library's `LARS`, with the trainer's decay and storage."""
 
+    is_element_wise = False
     SLOTS: ClassVar = {"velocity": "zeros"}
 
     def step(self, variable: Any, gradient: Any, rate: Any, weight: Any, *slots: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Keras callbacks for `model.fit` under a tfdist strategy, and for `tfdist.fit`."""
+"""The callback that saves a run, and resumes it."""
 
 import dataclasses
 import os
@@ -13,10 +13,8 @@ from tfdist.checkpoint import file, folder, state
 from tfdist.checkpoint.saving import Saving
 from tfdist.errors import UsageError, require_count
 from tfdist.strategies import agreement
-from tfdist.strategies.adoption import adoption_of
+from tfdist.strategies.adoption import adoption_in_training
 from tfdist.strategies.course import Position
-
-__all__ = ["Checkpoint"]
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -54,12 +52,8 @@ class Checkpoint(keras.callbacks.Callback):
         self._keep = None if keep is None else require_count("keep", keep)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        adoption = adoption_of(self.model)
-        if adoption is None or adoption.course is None:
-            raise UsageError(
-                "Checkpoint needs one of tfdist's strategies, which may have a single worker. "
-                "Build and compile the model inside `with strategy.scope():`."
-            )
+        adoption = adoption_in_training(self.model, "Checkpoint")
+        assert adoption.course is not None
         self._step, self._course, strategy = adoption.step, adoption.course, adoption.strategy
         options = [f"every={self._every}", f"replay={self._replay}"]
         agreement.require_same(strategy.transport, "the Checkpoint callback", options)

@@ -1,0 +1,100 @@
+"""The ways that a sum takes for the sake of speed: a window, and buckets that leave early."""
+
+import contextlib
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tests.support import oracle, workers
+from tests.support.oracle import batched, network, reference, sgd, table
+from tfdist import collectives
+from tfdist.collectives import overlap
+from tfdist.errors import MismatchError
+from tfdist.optimizers import LossScale
+from tfdist.transport import host, window
+
+
+class WindowTest(oracle.TestCase):
+    @workers.on(2, 3)
+    def test_any_size_gives_the_bits_of_a_sum_in_rank_order(self):
+        self.assertIsNotNone(self.strategy.transport._window)
+        random, slot = np.random.default_rng(0), window._SLOT_BYTES
+        for dtype in ("float32", "float64", "int64"):
+            piece = slot // np.dtype(dtype).itemsize
+            for count in (0, 1, piece - 1, piece, piece + 1, *random.integers(2, 3 * piece, 3)):
+                values = (1000 * random.normal(size=(self.size, count))).astype(dtype)
+                with self.strategy.scope():
+                    total = collectives.allreduce(values[self.rank])
+                    least = collectives.allreduce(values[self.rank], "min")
+                self.assertAllEqual(total, sum(values))
+                self.assertAllEqual(least, values.min(0))
+                terms = tf.constant(np.tile(values[self.rank], self.size))
+                self.assertAllEqual(self.strategy.transport.reduce_scatter(terms), sum(values))
+
+    def test_python_remembers_the_threads_of_a_graph(self):
+        def count(_):
+            host._thread.calls = getattr(host._thread, "calls", 0) + 1
+            return np.int64(host._thread.calls)
+
+        call = tf.function(lambda: host.on_host(count, [tf.zeros([])], tf.int64))
+        self.assertGreater(max(int(call()) for _ in range(200)), 1)
+
+
+class OverlapTest(oracle.TestCase):
+    @contextlib.contextmanager
+    def as_across_hosts(self):
+        with (
+            mock.patch.multiple(self.strategy.transport, create=True, _window=None, overlaps=True),
+            mock.patch.object(overlap, "_SMALLEST_BYTES", 1),
+        ):
+            yield
+
+    @workers.on(2, transports=("mpi", "tensorflow"))
+    def test_the_weights_of_one_device(self):
+        def build():  # a collective in the backward pass, and a gradient that has two sources
+            dense = keras.layers.Dense(8, "tanh", kernel_regularizer="l2")
+            norm = keras.layers.BatchNormalization(synchronized=True)
+            return network(norm, dense, keras.layers.Dense(8, "tanh"))
+
+        data = batched(table(15), 5)
+        with self.as_across_hosts():
+            model = self.distributed(build, lambda: LossScale(sgd()))
+            self.assertTrainsLike("model.fit", model, data, reference(build), data)
+
+    @workers.on(2)
+    def test_a_bucket_leaves_before_the_backward_pass_goes_on(self):
+        events, transport = [], self.strategy.transport
+
+        @tf.custom_gradient
+        def noted(x):
+            def note(dy):
+                events.append("backward")
+                return dy
+
+            return x, lambda dy: tf.numpy_function(note, [dy], dy.dtype, stateful=False)
+
+        def begin(*args, stock=transport._begin, **kwargs):
+            events.append("exchange")
+            return stock(*args, **kwargs)
+
+        @tf.function
+        def step(weights):
+            with tf.GradientTape() as tape:
+                tape.watch(weights)
+                x = tf.ones([4, 4])
+                for weight in weights:
+                    x = tf.ensure_shape(noted(x @ weight), [4, 4])
+            gradients = [tf.reshape(g, [16]) for g in tape.gradient(x, weights)]
+            return overlap.allreduce(transport, gradients[::-1], 1)
+
+        with self.as_across_hosts(), mock.patch.object(transport, "_begin", begin):
+            step([tf.eye(4)] * 5)
+        self.assertEqual(events, ["backward", "exchange"] * 5)
+
+    @workers.on(2)
+    def test_calls_that_differ_are_told_apart(self):
+        with self.as_across_hosts(), self.assertRaisesRegex(MismatchError, "2 float32 .* 2 int32"):
+            mine = tf.zeros([2], tf.int32 if self.rank else tf.float32)
+            self.strategy.transport.begin_allreduce(mine).result()

@@ -1,0 +1,117 @@
+"""The callback that says where an update's time goes."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import files, internals
+from tfdist.callbacks import timeline
+from tfdist.errors import UsageError, require_count
+from tfdist.strategies import agreement
+from tfdist.strategies.adoption import adoption_in_training
+
+_EVERY_OP = tf.profiler.experimental.ProfilerOptions(host_tracer_level=3, python_tracer_level=0)
+
+
+class Profile(keras.callbacks.Callback):
+    """Times every op of a few updates, on every worker. It changes no result.
+
+        model.fit(batches, callbacks=[Profile("trace.json")])
+
+    The chief prints each worker's milliseconds an update: in reading input, in computing, in the
+    exchange, in waiting for a slower worker, and in Python between calls. Give every worker this
+    callback.
+
+    Args:
+        path: Where the chief writes a trace of all workers, which Perfetto and Chrome open.
+        updates: It records whole calls of the graph, until they hold this many updates.
+        skip: The updates that come first, and are not recorded. The first call never is.
+
+    Attributes:
+        times: Afterwards, the milliseconds by name, for each rank.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, updates: int = 20, *, skip: int = 10
+    ) -> None:
+        super().__init__()
+        self._path = None if path is None else Path(path).expanduser()
+        self._updates, self._skip = require_count("updates", updates), require_count("skip", skip)
+        self.times: list[dict[str, float]] = []
+
+    def report(self, text: str) -> None:
+        """Called on the chief."""
+        print(text, file=sys.stderr, flush=True)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        adoption = adoption_in_training(self.model, "Profile")
+        assert adoption.course is not None
+        self._course, self._among = adoption.course, adoption.strategy.transport
+        options = [f"updates={self._updates}", f"skip={self._skip}"]
+        agreement.require_same(self._among, "the Profile callback", options)
+        self._course.callback(self._stop)
+        self.times = []
+        self._calls: list[tuple[int, int]] = []
+        self._first: int | None = None
+        self._start: int | None = None
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        now = self._course.position.updates
+        self._first = now if self._first is None else self._first
+        if self._start is None and now >= self._first + self._skip:
+            self._start, self._folder = now, tempfile.TemporaryDirectory()
+            try:
+                tf.profiler.experimental.start(self._folder.name, _EVERY_OP)
+            except tf.errors.AlreadyExistsError:
+                self._folder = None
+                raise UsageError(
+                    "TensorFlow's profiler is in use already. Keep Profile or the other, such as "
+                    "TensorBoard's `profile_batch`."
+                ) from None
+            self._among.share("the start of the profile")
+        elif self._folder and self._start is not None and now >= self._start + self._updates:
+            self._finish()
+        self._began = time.time_ns()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._folder:
+            self._calls.append((self._began, time.time_ns()))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._folder:
+            self._finish()
+        elif not self.times and self._among.rank == 0:
+            self.report(f"There is no profile: no call began after the first {self._skip} updates.")
+
+    def _stop(self) -> list[timeline.Event]:
+        folder, self._folder = self._folder, None
+        if folder is None:
+            return []
+        with folder:
+            tf.profiler.experimental.stop()
+            recorded = next(Path(folder.name).rglob("*.xplane.pb")).read_bytes()
+        return [timeline.Event(*event) for event in internals.profiled_events(recorded)]
+
+    def _finish(self) -> None:
+        ended, events = time.time_ns(), self._stop()
+        updates = max(1, self._course.position.updates - (self._start or 0))
+        mine = timeline.of_worker(events, self._calls, ended)
+        everyone = timeline.with_waits(self._among.share("the profile", mine))
+        self.times = [timeline.milliseconds(spans, updates) for spans in everyone]
+        traces = self._among.share("the trace", events if self._path else [])
+        if self._among.rank:
+            return
+        lines = [f"Milliseconds an update, over {updates:,} updates:", timeline.table(self.times)]
+        if self._path:
+            with files.writing(self._path), files.replacing(self._path) as draft:
+                draft.write_text(json.dumps(timeline.trace(everyone, traces)))
+            lines.append(f"Trace: {self._path}")
+        self.report("\n".join(lines))

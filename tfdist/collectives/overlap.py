@@ -1,0 +1,48 @@
+"""Sums gradients bucket by bucket, while the backward pass still computes the later ones."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.collectives import moves
+from tfdist.transport import Transport
+from tfdist.transport.base import Begun
+
+#: The last bucket overlaps with nothing, so there are about so many, unless they would get tiny.
+_BUCKETS, _SMALLEST_BYTES = 16, 128 << 10
+
+
+def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[tf.Tensor]:
+    """The sums of `tensors`, which come in the order in which they can be computed."""
+    if not (among.overlaps and tf.inside_function()):
+        return moves.fused(tensors, among.allreduce, bucket_bytes)
+    share = sum(map(moves.byte_size, tensors)) // _BUCKETS
+    buckets = moves.buckets(tensors, min(bucket_bytes, max(share, _SMALLEST_BYTES)))
+    # Left to itself, the executor may finish the whole pass before it packs the first bucket. So
+    # what only later buckets need is held back, unless an op with effects may be waiting for it.
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    seen = _needed_for(filter(internals.is_stateful, ops), set())
+    begun: list[Begun] = []
+    for bucket in buckets:
+        new = _needed_for([bucket.flat.op], seen)
+        seen |= new
+        for op in new if begun else ():
+            if op.inputs and not any(x.op in new and x.op.inputs for x in op.inputs):
+                internals.run_after(op, begun[-1].mark.op)
+        begun.append(among.begin_allreduce(bucket.flat))
+    results: dict[int, tf.Tensor] = {}
+    for bucket, collective in zip(buckets, begun, strict=True):
+        results |= bucket.opened(collective.result())
+    return [results[index] for index in range(len(tensors))]
+
+
+def _needed_for(ops: Iterable[tf.Operation], known: set[tf.Operation]) -> set[tf.Operation]:
+    """The ops and all that they depend on, but for those that are `known`."""
+    found: set[tf.Operation] = set()
+    waiting = list(ops)
+    while waiting:
+        if (op := waiting.pop()) not in found and op not in known:
+            found.add(op)
+            waiting += [*(x.op for x in op.inputs), *op.control_inputs]
+    return found

@@ -1,0 +1,121 @@
+"""One worker's portion of a model's variables, as an optimizer sees it."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist import internals
+from tfdist.collectives import shares
+from tfdist.optimizers import ownership
+from tfdist.transport import Transport
+
+
+class Portions:
+    """Every variable has a stand-in here, so an optimizer's state is in one order on all workers.
+
+    A variable that this worker owns whole stands for itself. One that it owns a run of has a flat
+    stand-in, which has a value only during an update. The other stand-ins have no elements.
+
+    Attributes:
+        runs: For each variable, the flat elements that each worker owns.
+    """
+
+    def __init__(
+        self, variables: list[Any], divisible: list[bool], among: Transport, bucket_bytes: int
+    ) -> None:
+        self.variables, self._among, self._bucket_bytes = variables, among, bucket_bytes
+        self._sizes = [math.prod(variable.shape) for variable in variables]
+        self.runs = ownership.deal(self._sizes, divisible, among.size)
+        self.stand_ins = [self._stand_in(index) for index in range(len(variables))]
+        self._release()
+
+    def mine(self, index: int) -> range:
+        return self.runs[index][self._among.rank]
+
+    def is_split(self, index: int) -> bool:
+        return sum(map(bool, self.runs[index])) > 1
+
+    def sum(self, terms: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
+        """From terms for whole variables, by index, to the sums for this worker's stand-ins."""
+        totals = {}
+        for indices in _by_dtype(terms, lambda index: terms[index].dtype):
+            flat = {index: tf.reshape(terms[index], [self._sizes[index]]) for index in indices}
+            owned = [[flat[i][run.start : run.stop] for i, run in own] for own in self._of(indices)]
+            if any(owned):
+                sums = shares.sum_on_owners(self._among, owned, self._bucket_bytes)
+                for index, total in zip(filter(self.mine, indices), sums, strict=True):
+                    totals[index] = tf.reshape(total, self.stand_ins[index].shape)
+        return totals
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """What all workers do to their stand-ins in here, all variables have afterwards."""
+        for index in self._pieces():
+            run, flat = self.mine(index), tf.reshape(self.variables[index], [-1])
+            internals.replace_value(self.stand_ins[index], flat[run.start : run.stop])
+        yield
+        everything = range(len(self.variables))
+        for indices in _by_dtype(everything, lambda index: self.variables[index].dtype):
+            self._gather(indices)
+        self._release()
+
+    def _gather(self, indices: list[int]) -> None:
+        owners, rank = self._of(indices), self._among.rank
+        gathered = shares.gather_from_owners(
+            self._among,
+            [tf.reshape(self.stand_ins[index], [len(run)]) for index, run in owners[rank]],
+            [[len(run) for _, run in own] for own in owners],
+            tf.as_dtype(self.variables[indices[0]].dtype),
+            self._bucket_bytes,
+        )
+        parts: dict[int, list[tf.Tensor]] = {}
+        for (index, _), some in zip(
+            itertools.chain(*owners), itertools.chain(*gathered), strict=True
+        ):
+            parts.setdefault(index, []).extend(some)
+        for index, some in parts.items():
+            if (variable := self.variables[index]) is not self.stand_ins[index]:
+                # A slice would keep its whole message in memory.
+                flat = tf.concat(some, 0) if len(some) > 1 else tf.raw_ops.DeepCopy(x=some[0])
+                variable.assign(tf.reshape(flat, variable.shape))
+
+    def _of(self, indices: Sequence[int]) -> list[list[tuple[int, range]]]:
+        """What each worker owns of these variables."""
+        return [
+            [(index, self.runs[index][rank]) for index in indices if self.runs[index][rank]]
+            for rank in range(self._among.size)
+        ]
+
+    def _pieces(self) -> list[int]:
+        return [i for i in range(len(self.variables)) if self.mine(i) and self.is_split(i)]
+
+    def _release(self) -> None:
+        for index in self._pieces():
+            piece = self.stand_ins[index]
+            internals.replace_value(piece, tf.zeros([0], piece.dtype))
+
+    def _stand_in(self, index: int) -> Any:
+        variable, count = self.variables[index], len(self.mine(index))
+        if count == self._sizes[index]:
+            return variable
+        shape = (count,) if count else (0,) * max(1, len(variable.shape))
+        with tf.init_scope():
+            stand_in = keras.Variable(
+                tf.zeros(shape, variable.dtype),
+                dtype=tf.as_dtype(variable.dtype).name,
+                aggregation="only_first_replica",  # so that the workers need not agree on it
+            )
+        internals.name_after(stand_in, variable)
+        return stand_in
+
+
+def _by_dtype(indices: Any, dtype_of: Callable[[int], Any]) -> list[list[int]]:
+    groups: dict[tf.DType, list[int]] = {}
+    for index in sorted(indices):
+        groups.setdefault(tf.as_dtype(dtype_of(index)), []).append(index)
+    return list(groups.values())

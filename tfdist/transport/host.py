@@ -1,0 +1,37 @@
+"""The way from a graph to Python."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+class _Thread(threading.local):
+    """Python forgets TensorFlow's threads after each call, which is half of what a call costs."""
+
+    is_known = False
+
+    def introduce(self) -> None:
+        ctypes.pythonapi.PyGILState_Ensure()  # never released, so the thread's state stays
+        self.is_known = True
+
+
+_thread = _Thread()
+
+
+def on_host(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
+    """Calls a function on arrays, eagerly or from a graph. `dtypes` is one, or a list."""
+    if tf.executing_eagerly():
+        arrays = function(*(tensor.numpy() for tensor in inputs))
+        return tf.nest.map_structure(tf.convert_to_tensor, arrays, dtypes)
+
+    def call(*arrays: np.ndarray) -> Any:
+        if not _thread.is_known:
+            _thread.introduce()
+        return function(*arrays)
+
+    results = tf.numpy_function(call, inputs, dtypes, name=function.__name__)
+    return tf.nest.pack_sequence_as(dtypes, tf.nest.flatten(results))
