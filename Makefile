@@ -24,13 +24,17 @@ docs: $(VENV)/.installed
 	$(BIN)/python -c "from tfdist.flags import helptext; print(helptext.as_markdown())" > docs/flags.md
 
 benchmark: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.trainer --data-dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.peers --data-dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.allreduce
+	$(BIN)/python -m benchmarks.shard
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.library --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.input
 	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m tfdist.launch --nproc 4 -m benchmarks.straggler --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.slow_link --data-dir "$(DATA_DIR)"
+	$(BIN)/python -m benchmarks.scaling
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -44,6 +44,10 @@ def run(command: Sequence[object]) -> Finished:
         return Finished(output.read(), usage.ru_maxrss / 1024)
 
 
+def launched(workers: int, module: str, *words: object) -> Finished:
+    return run([sys.executable, "-m", "tfdist.launch", "--nproc", workers, "-m", module, *words])
+
+
 def medians(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """Each contestant's median over `rounds`. They take turns in going first."""
     names = list(contestants)
@@ -56,17 +60,32 @@ def medians(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict
     return {name: statistics.median(values) for name, values in results.items()}
 
 
-def peer_python(name: str, requirements: Sequence[str]) -> Path:
-    """The interpreter of a peer's own environment, which is made on first use."""
-    home, wanted = _PEERS / name, " ".join(requirements)
-    stamp = home / "installed"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing {wanted} into {home}", file=sys.stderr)
+def torch_python() -> Path:
+    """The interpreter of PyTorch's own environment, which is made on first use."""
+    home = _PEERS / "torch"
+    if not (home / "bin").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True, timeout=300)
-        install = [home / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
-        subprocess.run(install, check=True, timeout=3600)
-        stamp.write_text(wanted)
+    _install(home, home / "bin/python", "torch==2.14.1", "numpy")
     return home / "bin/python"
+
+
+def keras_peers() -> Path:
+    """A folder that adds JAX and `tf_keras` to this environment. It is filled on first use."""
+    home, packages = (
+        _PEERS / "keras",
+        ("tf-keras==2.22.0", "jax==0.10.2", "jaxlib==0.10.2", "scipy"),
+    )
+    _install(home, sys.executable, "--no-deps", "--upgrade", "--target", str(home), *packages)
+    return home
+
+
+def _install(home: Path, python: object, *words: str) -> None:
+    stamp, wanted = home / "installed", " ".join(words)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing {wanted}", file=sys.stderr)
+        pip = [str(python), "-m", "pip", "install", "--quiet", *words]
+        subprocess.run(pip, check=True, timeout=3600)
+        stamp.write_text(wanted)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

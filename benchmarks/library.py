@@ -96,8 +96,7 @@ def main() -> None:
         return compare(options.compare, options.data_dir, options.rounds)
     rows = []
     for name, workers in (("loops", 2), ("wrappers", 1)):
-        launch = [sys.executable, "-m", "tfdist.launch", "--nproc", workers, "-m", __spec__.name]
-        output = harness.run([*launch, *sys.argv[1:], "--compare", name]).output
+        output = harness.launched(workers, __spec__.name, *sys.argv[1:], "--compare", name).output
         rows += [line.removeprefix("[0] ").split("\t") for line in output.splitlines()]
     print(harness.table(["", "images/s", "against", "ratio"], rows))
 

@@ -1,4 +1,4 @@
-"""Two network namespaces, joined by one link of limited rate. Making them takes root."""
+"""The tests' network namespaces, each with a link of limited rate. Making them takes root."""
 
 import contextlib
 import os
@@ -7,14 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import unittest
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-#: The link's name at both of its ends.
-DEVICE = "slow0"
+from tests.support import namespaces
 
-_ADDRESSES = ("10.77.0.1", "10.77.0.2")
+DEVICE = namespaces.INTERFACE
+
 _ENVIRONMENT = {
     "MPIR_CVAR_CH4_NETMOD": "ofi",  # the wheel's UCX fails over TCP
     "FI_PROVIDER": "tcp",
@@ -27,65 +28,59 @@ _ENVIRONMENT = {
 
 
 class Hosts(NamedTuple):
-    """The namespaces, as two hosts with half of the cores each."""
+    """The namespaces, as hosts with half of the cores each."""
 
+    addresses: list[str]
     enter_first: list[str]
     remote_shell: Path
 
     def launch(self, each: int, command: Sequence[object]) -> list[object]:
         """The command line that starts `each` workers on each host, through MPI's launcher."""
-        hosts = ",".join(f"{address}:{each}" for address in _ADDRESSES)
+        hosts = ",".join(f"{address}:{each}" for address in self.addresses)
         return [
             *self.enter_first,
             *("env", *(f"{name}={value}" for name, value in _ENVIRONMENT.items())),
             Path(sys.executable).with_name("mpiexec.hydra"),
             *("-launcher", "rsh", "-launcher-exec", self.remote_shell),
-            *("-localhost", _ADDRESSES[0], "-hosts", hosts, "-n", 2 * each),
+            *("-localhost", self.addresses[0], "-hosts", hosts, "-n", len(self.addresses) * each),
             *command,
         ]
 
 
 @contextlib.contextmanager
-def joined(megabits: float) -> Iterator[Hosts]:
-    """`megabits` is the rate a second in each direction."""
-    names = [f"tfdist-{os.getpid()}-{side}" for side in "ab"]
+def joined(megabits: float, count: int = 2) -> Iterator[Hosts]:
+    """`megabits` is the rate a second at which each host sends."""
     with contextlib.ExitStack() as stack:
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up then too
         stack.callback(signal.signal, signal.SIGTERM, before)
-        for name in names:
-            _run(f"ip netns add {name}")
-            stack.callback(_run, f"ip netns delete {name}")
-        _run(f"ip -n {names[0]} link add {DEVICE} type veth peer name {DEVICE} netns {names[1]}")
-        for name, address in zip(names, _ADDRESSES, strict=True):
-            _run(f"ip -n {name} address add {address}/24 dev {DEVICE}")
-            _run(f"ip -n {name} link set {DEVICE} up")
-            _run(f"ip -n {name} link set lo up")
-            limit = f"tbf rate {megabits:g}mbit burst 16kb latency 400ms"
-            _run(f"tc -n {name} qdisc add dev {DEVICE} root {limit}")
-        first, second = (
-            ["ip", "netns", "exec", name, "taskset", "-c", ",".join(map(str, cores_of(host)))]
-            for host, name in enumerate(names)
-        )
-        shell = Path(stack.enter_context(tempfile.TemporaryDirectory()), "shell")
-        shell.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(second)} sh -c "$*"\n')
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            made = stack.enter_context(namespaces.hosts(count, folder))
+        except unittest.SkipTest as reason:
+            sys.exit(str(reason))
+        enter = {}
+        for host, address in enumerate(made.addresses):
+            limit(megabits, "-n", name := made.prefix + address)
+            cores = ",".join(map(str, cores_of(host)))
+            enter[address] = ["ip", "netns", "exec", name, "taskset", "-c", cores]
+        cases = [f'{at}) shift; exec {shlex.join(way)} sh -c "$*";;' for at, way in enter.items()]
+        (shell := folder / "pinned").write_text(f"#!/bin/sh\ncase $1 in {' '.join(cases)} esac\n")
         shell.chmod(0o700)
-        yield Hosts(first, shell)
+        yield Hosts(made.addresses, enter[made.addresses[0]], shell)
+
+
+def limit(megabits: float, *namespace: str) -> None:
+    """Sets the rate of a host's link: without a `namespace`, from inside it."""
+    line = f"qdisc replace dev {DEVICE} root tbf rate {megabits:g}mbit burst 16kb latency 400ms"
+    subprocess.run(["tc", *namespace, *line.split()], check=True, timeout=30)
 
 
 def cores_of(host: int) -> list[int]:
     cores = sorted(os.sched_getaffinity(0))
-    return cores[host::2] or cores
+    return cores[host % 2 :: 2] or cores
 
 
 def bytes_carried() -> int:
     """From inside a namespace: the link's own count of both directions, headers and all."""
     counters = Path("/sys/class/net", DEVICE, "statistics")
     return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
-
-
-def _run(line: str) -> None:
-    try:
-        subprocess.run(line.split(), check=True, capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.SubprocessError) as error:
-        cause = getattr(error, "stderr", None) or error
-        sys.exit(f"`{line}` failed: {str(cause).strip()}\nThis needs iproute2, and root.")

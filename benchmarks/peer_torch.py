@@ -1,23 +1,21 @@
-"""The peer: PyTorch DDP on the trainer's three networks. Runs in an environment of its own.
+"""The peers that run PyTorch: DDP, or one process on all cores. Needs an environment of its own.
 
-Tuned as its users would: Gloo, fused Adam, channels last, one pinned thread a worker, gradients
-as views of the bucket, a static graph, and the data set held in memory as one tensor.
+Tuned as its users would: fused Adam, channels last, and the data set held in memory as one tensor.
+DDP has Gloo, one pinned thread a worker, gradients as views of the bucket, and a static graph.
 Prints one JSON object with the images a second after the warm-up.
 """
 
 import argparse
 import gzip
 import json
-import os
-import tempfile
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+
+from benchmarks import torch_workers
 
 
 class Block(nn.Module):
@@ -50,6 +48,11 @@ def network(name: str) -> nn.Module:
             *(nn.Conv2d(16, 32, 5), relu, nn.MaxPool2d(2), nn.Flatten()),
             *(nn.Linear(512, 256), relu, nn.Linear(256, 128), relu, nn.Linear(128, 10)),
         )
+    if name == "transformer":
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        blocks = [nn.TransformerEncoderLayer(64, 4, 256, **options) for _ in range(2)]
+        head = nn.LayerNorm(64), nn.Flatten(), nn.Linear(28 * 64, 10)
+        return nn.Sequential(nn.Flatten(1, 2), nn.Linear(28, 64), *blocks, *head)
     return nn.Sequential(
         *(nn.Conv2d(1, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), relu),
         *(Block(16, 16), Block(16, 32), Block(32, 64)),
@@ -63,51 +66,48 @@ def read(folder: Path, name: str, header: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(data[header:]), dtype=torch.uint8)
 
 
-def work(rank: int, options: argparse.Namespace, store: str) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[rank % len(cores)]])
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=120), options.workers, rank
-    )
-    images = read(options.data_dir, "train-images", 16).view(-1, 1, 28, 28)
+def train(rank: int, size: int, options: argparse.Namespace) -> None:
+    images = read(options.data_dir, "train-images", 16).view(-1, 1, 28, 28) / 255
     labels = read(options.data_dir, "train-labels", 8).long()
-    model = nn.parallel.DistributedDataParallel(
-        network(options.model).to(memory_format=torch.channels_last),
-        gradient_as_bucket_view=True,
-        static_graph=True,
-        forward_sync_buffers=False,
-    )
+    model = network(options.model).to(memory_format=torch.channels_last)
+    if options.compile:
+        model = torch.compile(model)
+    if size > 1:
+        model = nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
+        )
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
-    rounds = len(labels) // (options.workers * options.batch_size)
+    total = options.workers * options.batch_size
+    rounds, count = len(labels) // total, total // size
     shuffle = torch.Generator().manual_seed(0)
     for step in range(options.warmup + options.updates):
         if step == options.warmup:
             start = time.perf_counter()
         if step % rounds == 0:
-            order = torch.randperm(len(labels), generator=shuffle)[rank :: options.workers]
-        rows = order[step % rounds * options.batch_size :][: options.batch_size]
-        batch = (images[rows] / 255).contiguous(memory_format=torch.channels_last)
+            order = torch.randperm(len(labels), generator=shuffle)[rank::size]
+        rows = order[step % rounds * count :][:count]
+        batch = images.index_select(0, rows).contiguous(memory_format=torch.channels_last)
         optimizer.zero_grad()
         functional.cross_entropy(model(batch), labels[rows]).backward()
         optimizer.step()
     seconds = time.perf_counter() - start
     if rank == 0:
-        result = {
-            "images_per_second": options.updates * options.workers * options.batch_size / seconds,
-            "weights": sum(weight.numel() for weight in model.parameters()),
-        }
-        print(json.dumps(result))
-    dist.destroy_process_group()
+        weights = sum(weight.numel() for weight in model.parameters())
+        speed = options.updates * total / seconds
+        print(json.dumps({"images_per_second": speed, "weights": weights}))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=("ddp", "alone"))
     parser.add_argument("--model", required=True)
     parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--compile", action="store_true", help="use `torch.compile`")
     for flag in ("--workers", "--batch-size", "--warmup", "--updates"):
         parser.add_argument(flag, type=int, required=True)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(work, (arguments, f"{scratch}/store"), arguments.workers)
+    if arguments.peer == "alone":
+        torch.set_flush_denormal(True)  # as TensorFlow does
+        train(0, 1, arguments)
+    else:
+        torch_workers.run(arguments.workers, train, arguments.workers, arguments)

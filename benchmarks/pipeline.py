@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import sys
-from pathlib import Path
 
 from benchmarks import harness
 
@@ -21,9 +20,8 @@ def ours(workers: int, *options: object) -> dict[str, float]:
 
 
 def pytorch(*options: object) -> dict[str, float]:
-    python = harness.peer_python("torch", ["torch==2.14.1", "numpy"])
-    script = Path(__file__).with_name("torch_pipeline.py")
-    return json.loads(harness.run([python, script, *options]).output)
+    command = [harness.torch_python(), "-m", "benchmarks.torch_pipeline", *options]
+    return json.loads(harness.run(command).output)
 
 
 def speed(options: argparse.Namespace) -> str:

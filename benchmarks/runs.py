@@ -19,7 +19,7 @@ class Timed(NamedTuple):
 
 def timed(flags: Sequence[object], warmup: int, updates: int) -> Timed:
     """The trainer's `updates` updates after `warmup` that are not timed."""
-    length = f"--iterations {warmup + updates} --log-freq {min(warmup, 50)} --no-validation"
+    length = f"--iterations {warmup + updates} --log-freq {min(warmup, 500)} --no-validation"
     with tempfile.TemporaryDirectory() as run:
         words = [*flags, *length.split(), "--ckpts-per-epoch", 0, "--logs-path", run]
         peak = harness.run([sys.executable, "-m", "tfdist.train", *words]).peak_mib

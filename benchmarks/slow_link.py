@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness, namespaces
-from benchmarks.trainer import TORCH
 
 #: Each method, and whether it trains to the target. The others are timed over a few updates.
 OURS = {
@@ -48,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     sides = (
         (sys.executable, "benchmarks.slow_link_worker", OURS),
-        (harness.peer_python("torch", TORCH), "benchmarks.torch_hooks", THEIRS),
+        (harness.torch_python(), "benchmarks.torch_hooks", THEIRS),
     )
     rows = []
     with namespaces.joined(options.megabits) as hosts, tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""PyTorch's side of `benchmarks.slow_link`: DDP as in `torch_ddp`, with its communication hooks.
+"""PyTorch's side of `benchmarks.slow_link`: DDP as in `peer_torch`, with its communication hooks.
 
 Its PowerSGD has the rank and the dense first steps of ours, error feedback and a warm start.
 """
@@ -17,8 +17,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn import functional
 
 from benchmarks import namespaces
+from benchmarks.peer_torch import network, read
 from benchmarks.slow_link import BATCH_SIZE, EVAL_EVERY, LEARNING_RATE, TIMED, WARMUP
-from benchmarks.torch_ddp import network, read
 
 
 def hooked(name: str) -> torch.nn.Module:

@@ -6,15 +6,13 @@ outputs kept. Runs in an environment of its own, and prints one JSON object.
 
 import argparse
 import json
-import os
-import tempfile
 import time
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
+
+from benchmarks import torch_workers
 
 WARM_UP = 2
 SCHEDULES = {
@@ -33,13 +31,7 @@ def dense(width: int) -> nn.Module:
     return nn.Sequential(layer, nn.ReLU(inplace=True))
 
 
-def work(rank: int, options: argparse.Namespace, store: str) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[rank % len(cores)]])
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # as TensorFlow does
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
+def work(rank: int, options: argparse.Namespace) -> None:
     half = nn.Sequential(*(dense(options.width) for _ in range(options.layers // 2)))
     stage = pipelining.PipelineStage(half, rank, 2, torch.device("cpu"))
     schedule = SCHEDULES[options.schedule](stage, options.micro_batches, loss_fn=nn.MSELoss())
@@ -61,7 +53,6 @@ def work(rank: int, options: argparse.Namespace, store: str) -> None:
             "cpu_seconds_per_update": (time.process_time() - cpu_start) / options.updates,
         }
         print(json.dumps(result))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -69,6 +60,4 @@ if __name__ == "__main__":
     parser.add_argument("--schedule", choices=SCHEDULES, required=True)
     for flag in ("--layers", "--width", "--rows", "--micro-batches", "--updates"):
         parser.add_argument(flag, type=int, required=True)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(work, (arguments, f"{scratch}/store"), 2)
+    torch_workers.run(2, work, parser.parse_args())

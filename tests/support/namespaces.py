@@ -14,19 +14,19 @@ INTERFACE = "lan0"
 class Hosts:
     def __init__(self, count, folder):
         self.addresses = [f"10.78.0.{n + 1}" for n in range(count)]
-        self._prefix = f"tfdist-{os.getpid()}-"
+        self.prefix = f"tfdist-{os.getpid()}-"
         self._shell = folder / "shell"
         # Like ssh, it takes options and a host, and has a shell run the rest without our variables.
         self._shell.write_text(
             '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
-            f'cd /; exec ip netns exec "{self._prefix}$host" env -i sh -c "$*"\n'
+            f'cd /; exec ip netns exec "{self.prefix}$host" env -i sh -c "$*"\n'
         )
         self._shell.chmod(0o700)
 
     def launch(self, *words, **options):
         """`tfdist.launch` on the first host, with one worker on each."""
         return commands.started(
-            *("netns", "exec", self._prefix + self.addresses[0], sys.executable),
+            *("netns", "exec", self.prefix + self.addresses[0], sys.executable),
             *("-m", "tfdist.launch", "--hosts", ",".join(self.addresses)),
             *("--interface", INTERFACE, "--rsh", self._shell, *words),
             executable="ip",
@@ -35,16 +35,16 @@ class Hosts:
 
     def cut(self, host):
         """From now on its packets vanish, and nobody is told."""
-        _ip(f"-n {self._prefix}switch link set port{host} nomaster")
+        _ip(f"-n {self.prefix}switch link set port{host} nomaster")
 
     def make(self, stack):
-        switch = f"{self._prefix}switch"
-        for name in (switch, *(self._prefix + address for address in self.addresses)):
+        switch = f"{self.prefix}switch"
+        for name in (switch, *(self.prefix + address for address in self.addresses)):
             _ip(f"netns add {name}")
             stack.callback(_ip, f"netns delete {name}")
         _ip(f"-n {switch} link add name bridge0 up type bridge")
         for index, address in enumerate(self.addresses):
-            host, port = self._prefix + address, f"port{index}"
+            host, port = self.prefix + address, f"port{index}"
             _ip(f"-n {host} link add {INTERFACE} type veth peer name {port} netns {switch}")
             _ip(f"-n {switch} link set {port} up master bridge0")
             _ip(f"-n {host} address add {address}/24 dev {INTERFACE}")

@@ -70,6 +70,8 @@ def _on_compile(
     adopt(model, strategy).forget_steps()
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
     optimizer = _as_ours(keras.optimizers.get(optimizer), float16)
+    if optimizer:  # it may have been made outside the scope
+        internals.move_optimizer(optimizer, strategy)
     stock(optimizer and strategy.wrap(optimizer), *args, **options)
     if model.built or not isinstance(model, keras.Sequential):  # that one gets its graph from data
         strategy.place(model)

@@ -15,7 +15,9 @@ import numpy as np
 from tfdist.transport import parcels
 
 _MOVING_SECONDS = 2e-4  # between two calls, while bytes are under way
-_LISTENING_SECONDS = 2e-3  # while messages are only expected
+# While messages are only expected, or a collective runs beside the backward pass. Calling more often
+# for that long slows the computation by a third, where it shares the core.
+_LISTENING_SECONDS = 2e-3
 
 Route = tuple[int, int]  # a rank and a tag
 
@@ -28,6 +30,7 @@ class Courier:
         self._lock = threading.Lock()
         self._sending: list[Any] = []
         self._receiving: list[Any] = []
+        self._carrying: list[Any] = []
         self._expected: collections.Counter[Route] = collections.Counter()
         self._inbox: dict[Route, collections.deque[tuple[Any, np.ndarray]]]
         self._inbox = collections.defaultdict(collections.deque)
@@ -41,7 +44,7 @@ class Courier:
     def carry(self, request: Any) -> Callable[[], bool]:
         """Keeps another call going. Returns the only safe way to ask whether it is done."""
         with self._lock:
-            self._sending.append(request)
+            self._carrying.append(request)
             self._start()
 
         def is_done() -> bool:
@@ -74,6 +77,7 @@ class Courier:
                 self._expected[route] -= 1
         self._sending = [request for request in self._sending if not request.Test()]
         self._receiving = [request for request in self._receiving if not request.Test()]
+        self._carrying = [request for request in self._carrying if not request.Test()]
 
     def _start(self) -> None:
         if self._thread is None and self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE:
@@ -87,6 +91,8 @@ class Courier:
                 if self._mpi.Is_finalized():
                     return
                 self._advance()
-                if not (self._sending or self._receiving or self._expected.total()):
+                if not (
+                    self._sending or self._receiving or self._carrying or self._expected.total()
+                ):
                     self._thread = None
                     return

@@ -1,0 +1,164 @@
+"""The peers that run Keras, each tuned as its users would. Prints one JSON object.
+
+All hold the data in memory, run many steps a call, track no metric but the loss, and log nothing.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import networks
+
+BLOCK = 50
+
+
+def read(folder: Path, name: str, header: int) -> np.ndarray:
+    path = next(folder.glob(f"{name}*"))
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return np.frombuffer(data, np.uint8, offset=header)
+
+
+def batches(options: argparse.Namespace, rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffled and scaled before the clock starts."""
+    images = read(options.data_dir, "train-images", 16).reshape(-1, *networks.SHAPE)
+    labels = read(options.data_dir, "train-labels", 8).astype("int32")
+    order = np.random.default_rng(seed).permutation(len(labels))[: len(labels) // rows * rows]
+    order = order.reshape(-1, rows)
+    return images[order] / np.float32(255), labels[order]
+
+
+def dataset(options: argparse.Namespace, rows: int, seed: int = 0) -> Any:
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(batches(options, rows, seed)).repeat()
+
+
+def fit(keras: Any, model: Any, data: Any, options: argparse.Namespace) -> dict[str, float]:
+    """The first epoch is the warm-up."""
+    ends: list[float] = []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    epochs = 1 + options.updates // options.warmup
+    model.fit(data, epochs=epochs, steps_per_epoch=options.warmup, verbose=0, callbacks=[watch])
+    return report(model, options, ends[-1] - ends[0])
+
+
+def report(model: Any, options: argparse.Namespace, seconds: float) -> dict[str, float]:
+    return {
+        "images_per_second": options.updates * options.workers * options.batch_size / seconds,
+        "weights": sum(int(np.prod(weight.shape)) for weight in model.trainable_weights),
+    }
+
+
+def compiled(keras: Any, options: argparse.Namespace, block: int = BLOCK) -> Any:
+    model = networks.build(options.model, keras)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    block = np.gcd(block, options.warmup).item()
+    model.compile("adam", loss, steps_per_execution=block, jit_compile=options.xla)
+    return model
+
+
+def stock(options: argparse.Namespace) -> dict[str, float]:
+    import keras
+
+    data = dataset(options, options.workers * options.batch_size)
+    return fit(keras, compiled(keras, options), data, options)
+
+
+def jax(options: argparse.Namespace) -> dict[str, float]:
+    os.environ.update(KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES=str(options.workers))
+    import keras
+
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    images, labels = batches(options, options.workers * options.batch_size)
+    endless = ((images[i % len(labels)], labels[i % len(labels)]) for i in range(2**62))
+    return fit(keras, compiled(keras, options, block=1), endless, options)
+
+
+def mirrored(options: argparse.Namespace) -> dict[str, float]:
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    import tensorflow as tf
+    import tf_keras
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
+        model = compiled(tf_keras, options)
+    data = strategy.distribute_datasets_from_function(
+        lambda place: dataset(options, options.batch_size, place.input_pipeline_id)
+    )
+    return fit(tf_keras, model, data, options)
+
+
+def free(options: argparse.Namespace) -> dict[str, float]:
+    """Workers that never talk, in a bare loop whose update XLA compiles."""
+    import keras
+    import tensorflow as tf
+
+    model, optimizer = networks.build(options.model, keras), keras.optimizers.Adam()
+    optimizer.build(weights := model.trainable_variables)
+    update = tf.function(lambda gradients: optimizer.apply(gradients, weights), jit_compile=True)
+    source = iter(dataset(options, options.batch_size, options.rank))
+
+    @tf.function
+    def train(updates: tf.Tensor) -> None:
+        for _ in tf.range(updates):
+            images, labels = next(source)
+            with tf.GradientTape() as tape:
+                logits = model(images, training=True)
+                loss = tf.reduce_mean(
+                    tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+                )
+            update(tape.gradient(loss, weights))
+
+    train(tf.constant(options.warmup))
+    print("ready", flush=True)
+    input()  # so that the workers are timed side by side
+    start = time.perf_counter()
+    train(tf.constant(options.updates))
+    return report(model, options, time.perf_counter() - start)
+
+
+def start_workers(options: argparse.Namespace) -> dict[str, float]:
+    """One process a core. The slowest one's figures count."""
+    addresses = []
+    for _ in range(options.workers):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            addresses.append(f"127.0.0.1:{probe.getsockname()[1]}")
+    cores, workers = sorted(os.sched_getaffinity(0)), []
+    for rank in range(options.workers):
+        cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}}
+        threads = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+        environment = os.environ | dict.fromkeys(threads, "1") | {"TF_CONFIG": json.dumps(cluster)}
+        pinned = ["taskset", "-c", str(cores[rank % len(cores)]), sys.executable]
+        command = [*pinned, "-m", __spec__.name, *sys.argv[1:], "--rank", str(rank)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        workers.append(subprocess.Popen(command, env=environment, **pipes))
+    for worker in workers if options.peer == "free" else ():
+        worker.stdout.readline()
+    for worker in workers if options.peer == "free" else ():
+        print(file=worker.stdin, flush=True)
+    reports = [json.loads(worker.communicate()[0].splitlines()[-1]) for worker in workers]
+    return min(reports, key=lambda report: report["images_per_second"])
+
+
+if __name__ == "__main__":
+    peers = {peer.__name__: peer for peer in (stock, jax, mirrored, free)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=peers)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--xla", action="store_true", help="compile the whole step")
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
+    for flag in ("--workers", "--batch-size", "--warmup", "--updates"):
+        parser.add_argument(flag, type=int, required=True)
+    arguments = parser.parse_args()
+    has_workers = arguments.peer in ("mirrored", "free") and arguments.rank is None
+    print(json.dumps((start_workers if has_workers else peers[arguments.peer])(arguments)))
