@@ -75,6 +75,7 @@ def stock(options: argparse.Namespace) -> dict[str, float]:
 
 def jax(options: argparse.Namespace) -> dict[str, float]:
     os.environ.update(KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES=str(options.workers))
+    os.environ["NPROC"] = str(2 * options.workers)  # with one thread a device, it deadlocks
     import keras
 
     keras.distribution.set_distribution(keras.distribution.DataParallel())

@@ -52,7 +52,8 @@ class Logs:
         SWITCH,
         False,
         "Times every op of 20 updates after the first 10. Prints each worker's time in input, "
-        "compute, exchange and waiting, and writes trace.json for Perfetto.",
+        "compute, exchange and waiting, and writes trace.json for Perfetto. It limits "
+        "--batches-per-step to 10.",
     )
     mlperf_logging: bool = option(
         SWITCH,

@@ -12,7 +12,7 @@ from tests.support.oracle import batched, network, reference, sgd, table
 from tfdist import collectives
 from tfdist.collectives import overlap
 from tfdist.errors import MismatchError
-from tfdist.optimizers import LossScale
+from tfdist.optimizers import LossScale, Shard
 from tfdist.transport import host, window
 
 
@@ -33,6 +33,13 @@ class WindowTest(oracle.TestCase):
                 terms = tf.constant(np.tile(values[self.rank], self.size))
                 self.assertAllEqual(self.strategy.transport.reduce_scatter(terms), sum(values))
 
+    @workers.on(2)
+    def test_workers_may_know_different_shapes_in_advance(self):
+        specs = [tf.TensorSpec([None if self.rank else 16]), tf.TensorSpec([32])]
+        with self.strategy.scope():
+            total = tf.function(lambda a, b: collectives.allreduce([a, b]), specs)
+            self.assertAllClose(total(tf.ones(16), tf.zeros(32)), [[2] * 16, [0] * 32])
+
     def test_python_remembers_the_threads_of_a_graph(self):
         def count(_):
             host._thread.calls = getattr(host._thread, "calls", 0) + 1
@@ -40,6 +47,22 @@ class WindowTest(oracle.TestCase):
 
         call = tf.function(lambda: host.on_host(count, [tf.zeros([])], tf.int64))
         self.assertGreater(max(int(call()) for _ in range(200)), 1)
+
+
+class ManyWorkersTest(oracle.TestCase):
+    @workers.extra_test
+    @workers.on(8)
+    def test_eight_workers_give_the_weights_of_one_device(self):
+        def build():
+            return network(keras.layers.Dense(200, "tanh"), keras.layers.Dense(200, "tanh"))
+
+        data = batched(table(45), 20)  # three workers have no row of the last batch
+        model = self.distributed(build, lambda: LossScale(sgd()))
+        self.assertTrainsLike("model.fit", model, data, reference(build), data)
+        sharded, ref = self.distributed(build, lambda: Shard(sgd())), reference(build)
+        for each in (sharded, ref):
+            oracle.fit("model.fit", each, data)
+        self.assertSame(sharded.get_weights(), ref.get_weights())
 
 
 class OverlapTest(oracle.TestCase):

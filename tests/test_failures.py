@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from absl.testing import parameterized
 
+from tests.guarantees.test_resuming import LAYOUTS
 from tests.support import commands, oracle, workers
 from tests.support.workers import extra
 from tests.test_cluster import free_addresses, tf_config
@@ -42,6 +43,23 @@ size = 3
 if strategy.rank == int(sys.argv[1]):
     exec(sys.argv[2])
 tf.function(tfdist.collectives.allreduce)(tf.ones(size))
+"""
+
+#: Rank 1 does what `sys.argv[2]` says, in the middle of training.
+IN_TRAINING = """
+from tests.support.worker import load_tensorflow
+load_tensorflow()
+import os, signal, sys, tfdist
+from tests.guarantees.test_resuming import LAYOUTS, At, data
+from tests.support import oracle
+make, optimizer = LAYOUTS[sys.argv[1]]
+with (strategy := make()).scope():
+    model = oracle.compiled(oracle.network, optimizer)
+def act():
+    strategy.transport.set_timeout(4)
+    print(os.getpid(), flush=True)
+    strategy.rank and exec(sys.argv[2])
+tfdist.fit(model, data(), steps=1000, steps_per_call=2, callbacks=[At(2, act)])
 """
 
 KILL, FREEZE = (f"os.kill(os.getpid(), signal.{name})" for name in ("SIGKILL", "SIGSTOP"))
@@ -91,6 +109,24 @@ class E5Test(workers.TestCase):
     def test_under_a_foreign_launcher(self, early, late, cause):
         done = self.run_job(early, late, mpiexec="mpiexec.gforker")
         self.assertIn(f"tfdist: {cause}", done.stderr)
+
+    @parameterized.parameters(
+        ("stages", FREEZE, "rank 1 has given rank 0 no sign of life"),
+        ("local", KILL, "rank 1 was killed by signal 9"),
+        *extra(
+            ("stages", KILL, "rank 1 was killed by signal 9"),
+            ("local", FREEZE, "rank 1 has given rank 0 no sign of life"),
+            ("replicas", "raise OSError('no luck')", "rank 1 failed: OSError: no luck"),
+        ),
+    )
+    def test_in_the_middle_of_training(self, layout, action, cause):
+        (script := self.folder / "job.py").write_text(IN_TRAINING)
+        words = "-m", "tfdist.launch", "-n", 2, script, layout, action
+        done = commands.python(*words, env={"PYTHONPATH": commands.ROOT})
+        self.assertNotEqual(done.returncode, 0)
+        self.assertIn(f"tfdist: {cause}", done.stderr)
+        self.assertNotEmpty(pids := [line.split()[-1] for line in done.stdout.splitlines()])
+        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=10)
 
     @parameterized.parameters(
         ("time.sleep(6)", None),
@@ -171,4 +207,16 @@ class E6Test(workers.TestCase):
         with self.assertRaisesRegex(
             MismatchError, r"SGD\(momentum=0.0\), but rank 1 has SGD\(momentum=0.5"
         ):
+            model.fit(oracle.batched(oracle.table(4), 4), verbose=0)
+
+    @workers.on_each(*((2, layout) for layout in LAYOUTS))
+    def test_models_that_differ(self, layout):
+        strategy, optimizer = LAYOUTS[layout]
+        with (
+            self.assertRaisesRegex(MismatchError, r"\(8, 4\).*, but rank 1 has .*\(8, 5\)"),
+            strategy().scope(),
+        ):
+            model = oracle.compiled(
+                lambda: oracle.network(keras.layers.Dense(4 + self.rank)), optimizer
+            )
             model.fit(oracle.batched(oracle.table(4), 4), verbose=0)

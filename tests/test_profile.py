@@ -70,6 +70,7 @@ class ProfileTest(oracle.TestCase):
 
     @workers.on(1)
     def test_a_run_that_is_too_short_says_so(self):
-        with mock.patch.object(profile := Profile(), "report") as report:
-            fit("model.fit", self.distributed(), batched(table(4), 4), callbacks=[profile])
+        data = batched(table(8), 4).filter(lambda *_: True)  # only a third call finds its end
+        with mock.patch.object(profile := Profile(self.folder / "t", skip=2), "report") as report:
+            fit("model.fit", self.distributed(), data, callbacks=[profile])
         self.assertIn("There is no profile", report.call_args.args[0])

@@ -9,6 +9,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import tfdist
+from tests.guarantees.test_resuming import TwoOptimizers
 from tests.support import oracle, workers
 from tests.support.oracle import batched, fit, network, reference, sgd, table
 from tests.test_wrappers import OPTIMIZERS, gradients, weights
@@ -23,6 +24,25 @@ INNER = OPTIMIZERS | {
     "Ftrl": lambda: _k.Ftrl(1.0),
     **{name: getattr(_k, name) for name in ("Nadam", "Adafactor", "Muon", "ScheduleFreeAdamW")},
 }
+
+
+class Anchored(keras.Optimizer):
+    """Keeps each variable's first value, and one number for it."""
+
+    def __init__(self):
+        super().__init__(0.1)
+
+    def build(self, variables):
+        super().build(variables)
+        self.anchors = self.add_optimizer_variables(variables, "anchor")
+        self.sums = [self.add_variable(()) for _ in variables]
+        for anchor, variable in zip(self.anchors, variables, strict=True):
+            anchor.assign(variable)
+
+    def update_step(self, gradient, variable, rate):
+        index = self._get_variable_index(variable)
+        self.sums[index].assign_add(tf.reduce_sum(gradient))
+        variable.assign(self.anchors[index] - rate * gradient)
 
 
 def saved(optimizer):
@@ -149,13 +169,45 @@ class ShardTest(oracle.TestCase):
             alone.compile(alone.optimizer, "mse")
 
     @workers.on(2)
+    def test_state_that_starts_from_the_weights_or_is_a_scalar_for_each(self):
+        def built(variables, wrap):
+            (optimizer := wrap(Anchored())).build(variables)
+            return optimizer
+
+        with self.strategy.scope():
+            ours = weights()[:3]
+            for variable in ours if self.rank else ():  # as if only the chief had loaded weights
+                variable.assign(variable + 1)
+            optimizer = built(ours, Shard)
+        plain = built(theirs := weights()[:3], lambda inner: inner)
+        self.strategy.run(optimizer.apply, args=([tf.ones(v.shape) for v in ours], ours))
+        plain.apply([tf.fill(v.shape, 2.0) for v in theirs], theirs)
+        self.assertSame([v.numpy() for v in ours], [v.numpy() for v in theirs])
+        self.assertSame(saved(optimizer), saved(plain))
+
+    @workers.on(2)
+    def test_a_checkpoint_callback_saves_every_optimizer(self):
+        with self.strategy.scope():
+            (model := TwoOptimizers()).other = Shard(_k.Adam())
+            model.compile(Shard(sgd()), "sparse_categorical_crossentropy", run_eagerly=True)
+        saver = keras.callbacks.ModelCheckpoint(
+            path := self.folder / "a.weights.h5", save_weights_only=True
+        )
+        with self.timeout(20):
+            model.fit(*table(4), verbose=0, callbacks=[saver])
+        self.assertTrue(self.everyones(path.exists())[0])
+
+    @workers.on(2)
     def test_what_cannot_work_is_refused(self):
         model = self.distributed(network, lambda: Shard(_k.Adam(use_ema=True)))
         with self.assertRaisesRegex(UsageError, "SwapEMAWeights needs all"):
             model.fit(*table(4), callbacks=[keras.callbacks.SwapEMAWeights()])
+        with self.assertRaisesRegex(UsageError, "legacy HDF5"):
+            model.save(self.folder / "model.h5")
 
     @parameterized.parameters(
         (lambda: Shard(Compress(sgd(), Float16())), "both would own the exchange"),
+        (lambda: Shard(sgd(gradient_accumulation_steps=2)), "Use Accumulate"),
         (lambda: Shard(_built(sgd())), "whole state already"),
     )
     def test_what_makes_no_sense_is_refused(self, make, message):

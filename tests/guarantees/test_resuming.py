@@ -135,19 +135,34 @@ class ResumingTest(oracle.TestCase):
             whole.fit(windows, epochs=EPOCHS, verbose=0, callbacks=[HALVING])
             self.assertSameState(alone, whole)
 
-    @workers.on(1)
-    def test_arrays_blocks_and_a_full_disk(self):
+    @workers.on(2)
+    def test_e4_local_updates_go_on_from_their_consensus(self):
+        def fit(epochs):
+            model = self.model("local", oracle.network, run_eagerly=True)
+            batches, callbacks = oracle.batched(oracle.table(16), 4), [Checkpoint(self.place())]
+            oracle.fit("model.fit", model, batches, epochs=epochs, callbacks=callbacks)
+            return model
+
+        consensus = fit(1).get_weights()  # in the middle of a period, so the workers differ
+        if self.saved() and self.rank == 0:
+            with mock.patch.object(cluster, "detect", cluster.Cluster):
+                with self.assertWarnsRegex(UserWarning, "another layout, of 2 workers"):
+                    self.assertIdentical(fit(1).get_weights(), consensus)
+                self.assertEqual(int(fit(2).optimizer.iterations), 4)
+
+    @workers.on_each((1, errno.ENOSPC), (1, errno.EROFS))
+    def test_arrays_blocks_and_a_disk_that_takes_nothing(self, code):
         def fit(*callbacks):
             model = self.model("replicas", oracle.network, steps_per_execution=2)
             keras.utils.set_random_seed(3)
             model.fit(*oracle.table(24), batch_size=4, epochs=3, verbose=0, callbacks=callbacks)
             return model.get_weights()
 
-        write, full = np.save, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write, full = np.save, OSError(code, os.strerror(code))
         fills = At(5, lambda: self.enter_context(mock.patch.object(np, "save", side_effect=full)))
         waits = At(5, lambda: saver._saving.wait())
         saver = Checkpoint(self.place(), every=4)
-        with self.assertRaisesRegex(UsageError, "Cannot write .*ckpt-8.npz: No space left"):
+        with self.assertRaisesRegex(UsageError, f"Cannot write .*ckpt-8.npz: {full.strerror}"):
             fit(waits, fills, saver)
         self.assertCountEqual(os.listdir(self.place()), [".lock", "checkpoint", "ckpt-4.npz"])
         with mock.patch.object(np, "save", write):

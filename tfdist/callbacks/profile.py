@@ -86,9 +86,9 @@ class Profile(keras.callbacks.Callback):
             self._calls.append((self._began, time.time_ns()))
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._folder:
+        if self._folder and self._calls:
             self._finish()
-        elif not self.times and self._among.rank == 0:
+        if not self.times and self._among.rank == 0:
             self.report(f"There is no profile: no call began after the first {self._skip} updates.")
 
     def _stop(self) -> list[timeline.Event]:
@@ -103,10 +103,12 @@ class Profile(keras.callbacks.Callback):
     def _finish(self) -> None:
         ended, events = time.time_ns(), self._stop()
         updates = max(1, self._course.position.updates - (self._start or 0))
-        mine = timeline.of_worker(events, self._calls, ended)
+        calls = self._calls if self.model.run_eagerly else timeline.graphs_in(self._calls, events)
+        mine = timeline.of_worker(events, calls, ended)
         everyone = timeline.with_waits(self._among.share("the profile", mine))
         self.times = [timeline.milliseconds(spans, updates) for spans in everyone]
-        traces = self._among.share("the trace", events if self._path else [])
+        is_wanted = self._among.share("the trace", bool(self._path))[0]
+        traces = self._on_chief(events) if is_wanted else []
         if self._among.rank:
             return
         lines = [f"Milliseconds an update, over {updates:,} updates:", timeline.table(self.times)]
@@ -115,3 +117,14 @@ class Profile(keras.callbacks.Callback):
                 draft.write_text(json.dumps(timeline.trace(everyone, traces)))
             lines.append(f"Trace: {self._path}")
         self.report("\n".join(lines))
+
+    def _on_chief(self, events: list[timeline.Event]) -> list[Any]:
+        """All workers' events. They are too many to send to all."""
+        among, tag = self._among, self._among.new_tag()
+        if among.rank:
+            with among.uncounted():
+                among.send([tf.io.decode_raw(json.dumps(events), tf.uint8)], 0, tag)
+        others = range(1, 0 if among.rank else among.size)
+        theirs = [json.loads(among.hear(tf.uint8, peer, tag).tobytes()) for peer in others]
+        among.share("the end of the trace")
+        return [events, *theirs]

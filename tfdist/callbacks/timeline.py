@@ -28,6 +28,17 @@ class Span(NamedTuple):
     group: str = ""
 
 
+def graphs_in(batches: Sequence[tuple[int, int]], events: Sequence[Event]) -> list[tuple[int, int]]:
+    """Narrows what callbacks see as a batch to the graph's run in it, without other callbacks."""
+    runs = [(event.start, event.end) for event in events if event.name == "EagerKernelExecute"]
+
+    def longest(start: int, end: int) -> tuple[int, int]:
+        inside = (run for run in runs if start <= run[0] < end)
+        return max(inside, key=lambda run: run[1] - run[0], default=(start, end))
+
+    return [longest(*batch) for batch in batches]
+
+
 def of_worker(events: Sequence[Event], calls: Sequence[tuple[int, int]], ended: int) -> list[Span]:
     """Spans that cover all time from the first call on, without gaps or overlaps."""
     found: list[Span] = []

@@ -32,21 +32,25 @@ def fused(
     tensors: Sequence[tf.Tensor],
     operation: Callable[[tf.Tensor], tf.Tensor],
     bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+    sorts: bool = False,
 ) -> list[tf.Tensor]:
     """Applies an element-wise collective to many tensors, packed into few flat buffers."""
     results: dict[int, tf.Tensor] = {}
-    for bucket in buckets(tensors, bucket_bytes):
+    for bucket in buckets(tensors, bucket_bytes, sorts):
         results |= bucket.opened(operation(bucket.flat))
     return [results[index] for index in range(len(tensors))]
 
 
 class Bucket:
-    """Tensors of one dtype, by their index in a longer list, packed into the vector `flat`."""
+    """Tensors of one dtype, by their index in a longer list, packed into the vector `flat`.
 
-    def __init__(self, members: dict[int, tf.Tensor]) -> None:
-        # TensorFlow splits without a copy if every piece starts and ends on a boundary.
-        self._even = {index: tensor for index, tensor in members.items() if _is_aligned(tensor)}
-        self._odd = {index: tensor for index, tensor in members.items() if index not in self._even}
+    TensorFlow splits without a copy if every piece starts and ends on a boundary. So with `sorts`
+    such tensors come first, which takes static shapes that are the same on all workers.
+    """
+
+    def __init__(self, members: dict[int, tf.Tensor], sorts: bool) -> None:
+        self._even = {i: tensor for i, tensor in members.items() if sorts and _is_aligned(tensor)}
+        self._odd = {i: tensor for i, tensor in members.items() if i not in self._even}
         self.flat = pack([*self._even.values(), *self._odd.values()])
 
     def opened(self, flat: tf.Tensor) -> dict[int, tf.Tensor]:
@@ -60,7 +64,7 @@ class Bucket:
         return dict(zip([*self._even, *self._odd], pieces, strict=True))
 
 
-def buckets(tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[Bucket]:
+def buckets(tensors: Sequence[tf.Tensor], bucket_bytes: int, sorts: bool = False) -> list[Bucket]:
     """Tensors of one dtype share a bucket until it holds `bucket_bytes`."""
     groups: list[dict[int, tf.Tensor]] = []
     filling: dict[tf.DType, tuple[dict[int, tf.Tensor], int]] = {}
@@ -71,7 +75,7 @@ def buckets(tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[Bucket]:
             groups.append(group)
         group[index] = tensor
         filling[tensor.dtype] = group, size + byte_size(tensor)
-    return [Bucket(group) for group in groups]
+    return [Bucket(group, sorts) for group in groups]
 
 
 def byte_size(tensor: tf.Tensor) -> int:

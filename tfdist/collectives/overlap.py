@@ -14,11 +14,11 @@ _BUCKETS, _SMALLEST_BYTES = 16, 128 << 10
 
 
 def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[tf.Tensor]:
-    """The sums of `tensors`, which come in the order in which they can be computed."""
+    """The sums of `tensors`, which have static shapes, and come in the order of their making."""
     if not (among.overlaps and tf.inside_function()):
-        return moves.fused(tensors, among.allreduce, bucket_bytes)
+        return moves.fused(tensors, among.allreduce, bucket_bytes, sorts=True)
     share = sum(map(moves.byte_size, tensors)) // _BUCKETS
-    buckets = moves.buckets(tensors, min(bucket_bytes, max(share, _SMALLEST_BYTES)))
+    buckets = moves.buckets(tensors, min(bucket_bytes, max(share, _SMALLEST_BYTES)), sorts=True)
     # Left to itself, the executor may finish the whole pass before it packs the first bucket. So
     # what only later buckets need is held back, unless an op with effects may be waiting for it.
     ops = tf.compat.v1.get_default_graph().get_operations()

@@ -78,7 +78,11 @@ class Gradients:
         if among.size == 1:
             return self
         terms = self.terms()
-        dense = [term for term in terms if not isinstance(term, tf.IndexedSlices)]
+        dense = [
+            term if term.shape.is_fully_defined() else tf.reshape(term, variable.shape)
+            for term, variable in zip(terms, self.variables, strict=True)
+            if not isinstance(term, tf.IndexedSlices)
+        ]
         # The backward pass gives the last variables' gradients first.
         tensors = [tf.cast(self.weight, tf.float32), self.cargo, *reversed(dense)]
         weight, cargo, *totals = overlap.allreduce(among, tensors, bucket_bytes)

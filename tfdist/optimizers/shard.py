@@ -48,13 +48,22 @@ class Shard(Exchanger):
         super().__init__(inner, name, **options)
         if self.inner_optimizer.built:
             raise UsageError("The optimizer has its whole state already. Give Shard a new one.")
-        self.keep_untracked(_portions=None, _tied={}, _built_for=1)
+        if self.gradient_accumulation_steps or hasattr(self.inner_optimizer, "optimizers"):
+            raise UsageError(
+                "Shard takes neither `gradient_accumulation_steps` nor a MultiOptimizer. Use "
+                "Accumulate for the one, and a Shard for each optimizer for the other."
+            )
+        self.keep_untracked(_portions=None, _tied={}, _first_scalars={}, _built_for=1)
 
     def prepare(self, variables: list[Any]) -> None:
         self.join()
         inner, strategy = self.inner_optimizer, tf.distribute.get_strategy()
         if self._portions or self.among.size == 1 or not variables:
             return
+        if type(inner) not in _ELEMENT_WISE:  # its state may start from the weights
+            with tf.init_scope(), self.among.uncounted():
+                for variable in variables:
+                    variable.assign(self.among.broadcast(tf.convert_to_tensor(variable)))
         divisible = [self._is_element_wise(variable) for variable in variables]
         portions = Portions(variables, divisible, self.among, self.bucket_bytes)
         index_of = {id(stand_in): index for index, stand_in in enumerate(portions.stand_ins)}
@@ -74,7 +83,9 @@ class Shard(Exchanger):
             override(inner, "add_variable_from_reference", add_slot),
         ):
             inner.build(portions.stand_ins)
-        self.keep_untracked(_portions=portions, _built_for=self.among.size)
+        with tf.init_scope():
+            scalars = {id(v): v.numpy() for v in inner.variables if not len(v.shape)}
+        self.keep_untracked(_portions=portions, _first_scalars=scalars, _built_for=self.among.size)
 
     def _is_element_wise(self, variable: Any) -> bool:
         inner = self.inner_optimizer
@@ -136,15 +147,14 @@ class Shard(Exchanger):
         for (key, mine), slot, *shapes in zip(
             state.items(), self.inner_optimizer.variables, *everyone, strict=True
         ):
-            if not any(shapes):  # a counter or a rate
-                whole[key] = mine
-                continue
             sizes = [int(np.prod(shape)) for shape in shapes]
             with among.uncounted(), tf.device("CPU:0"):
                 flat = among.allgather(tf.constant(mine), tf.constant(sizes, tf.int64)).numpy()
+            if not any(shapes):  # a counter, or one that only a variable's owner has changed
+                flat = flat[np.argmax(flat != self._first_scalars[id(slot)])]
             index = self._tied.get(id(slot))
             owners = shapes[np.argmax(sizes)]
-            whole[key] = flat.reshape(owners if index is None else self._shape_of(index))
+            whole[key] = np.reshape(flat, owners if index is None else self._shape_of(index))
         return whole
 
     def own_inner(self, state: State) -> State:

@@ -8,8 +8,10 @@ from typing import Any
 import keras
 
 from tfdist import files
+from tfdist.errors import UsageError
 from tfdist.optimizers import storage
-from tfdist.optimizers.wrapper import Wrapper
+from tfdist.optimizers.exchanger import Exchanger
+from tfdist.optimizers.wrapper import Wrapper, find
 from tfdist.step.step import use_consensus
 
 
@@ -34,6 +36,13 @@ class Saver:
         self, name: str, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         """Calls the stock method `name`. Every worker may write the same file at once."""
+        is_legacy = name == "save" and str(filepath).endswith((".h5", ".hdf5"))
+        is_spread = self._strategy.size > 1 and any(find(w, Exchanger) for w in self._wrapped())
+        if is_legacy and is_spread:
+            raise UsageError(
+                "The legacy HDF5 format cannot hold an optimizer whose state is spread over the "
+                "workers. Save to a `.keras` file."
+            )
         if not self.writes_files:
             return self.join()
         stock = getattr(type(self._model), name)
@@ -50,8 +59,13 @@ class Saver:
     def join(self) -> None:
         """Does this worker's share of a save that the chief writes."""
         with self._whole():
-            if isinstance(optimizer := getattr(self._model, "optimizer", None), Wrapper):
+            for optimizer in self._wrapped():
                 storage.export(optimizer)
+
+    def _wrapped(self) -> list[Wrapper]:
+        """The model's optimizers that are ours, in the order in which Keras saves them."""
+        found = (value for _, value in sorted(vars(self._model).items()))
+        return list({id(each): each for each in found if isinstance(each, Wrapper)}.values())
 
     def _whole(self) -> contextlib.AbstractContextManager[None]:
         use_consensus(self._model)

@@ -15,8 +15,8 @@ import numpy as np
 from tfdist.transport import parcels
 
 _MOVING_SECONDS = 2e-4  # between two calls, while bytes are under way
-# While messages are only expected, or a collective runs beside the backward pass. Calling more often
-# for that long slows the computation by a third, where it shares the core.
+# While messages are only expected, or a collective runs beside the backward pass. More frequent
+# calls for that long slow the computation by a third, where they share its core.
 _LISTENING_SECONDS = 2e-3
 
 Route = tuple[int, int]  # a rank and a tag
