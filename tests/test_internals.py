@@ -67,6 +67,15 @@ class InternalsTest(workers.TestCase):
         internals.replace_value(stand_in, tf.zeros([0]))
         self.assertEmpty(stand_in.numpy())
 
+    def test_global_seed_state_and_added_losses(self):
+        keras.random.normal([1])
+        before = internals.global_seed_state().numpy()
+        keras.random.normal([1])
+        self.assertNotAllEqual(internals.global_seed_state().numpy(), before)
+        for kind in ("kernel", "activity"):
+            (model := network(keras.layers.Dense(2, **{f"{kind}_regularizer": "l2"})))(table(2)[0])
+            self.assertEqual(internals.has_added_losses(model), kind == "activity")
+
     def test_order_of_ops(self):
         with tf.Graph().as_default():
             first, second = tf.random.normal([]).op, tf.constant(1).op

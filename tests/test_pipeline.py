@@ -208,6 +208,75 @@ class GuaranteesTest(PipelineCase):
         collectives.broadcast_variables(variables, group=self.pipeline.replica_ranks)
 
 
+class Noting(layers.Layer):
+    """Does something on the side."""
+
+    def __init__(self, action, **options):
+        super().__init__(**options)
+        self.action, self.mean = action, keras.metrics.Mean(name=f"{self.name}_mean")
+        self.calls = self.add_weight((), "zeros", dtype="int32", trainable=False)
+
+    def call(self, x):
+        return x + 0 * tf.cast(tf.reduce_sum(self.action(self, x) or 0), x.dtype)
+
+
+class UnusualModelsTest(PipelineCase):
+    @workers.on(2)
+    def test_one_micro_batch_of_tensors_that_differ_in_length(self):
+        def build():
+            nodes, edges = keras.Input((5,)), keras.Input((2,))
+            mixed = layers.Dense(2)(nodes) + keras.ops.mean(edges, 0, keepdims=True)
+            return keras.Model([nodes, edges], layers.Dense(3, "softmax", name="z")(mixed))
+
+        (x, y), edges = table(4), table(9, 1)[0][:, :2]
+        data = tf.data.Dataset.from_tensors(((x, edges), y))
+        model, ref = self.piped((2, 1, "1f1b", ["z"]), build), oracle.reference(build)
+        self.assertTrainsLike("model.fit", model, data, ref, data, epochs=1)
+
+    @workers.on(2)
+    def test_a_metric_on_the_first_stage_and_a_loop_under_xla(self):
+        def note(layer, x):
+            layer.mean.update_state(x)
+
+        def build():
+            return stack(Noting(note, name="n"), layers.Reshape((2, 2)), layers.SimpleRNN(4))
+
+        model, data = (
+            self.piped((2, 2, "1f1b", ["z"]), build, jit_compile=True),
+            batched(table(8), 4),
+        )
+        self.assertTrainsLike("model.fit", model, data, oracle.reference(build), data, epochs=1)
+
+    @workers.on(2)
+    def test_state_that_micro_batches_or_stages_would_get_wrong_is_refused(self):
+        def count(layer, x):
+            layer.calls.assign_add(1)
+
+        def draw(layer, x):
+            keras.random.normal(tf.shape(x))
+
+        def recurrent():
+            rnn = layers.SimpleRNN(3, stateful=True, name="z")
+            return keras.Sequential([keras.Input((5,), 4), layers.Reshape((5, 1)), rnn])
+
+        for build, message in (
+            (lambda: stack(Noting(count), layers.Dense(4, name="m")), "once for each micro-batch"),
+            (lambda: stack(Noting(draw), Noting(draw, name="m")), "without a `seed`"),
+            (recurrent, "'z' keeps a state for each row"),
+        ):
+            with self.assertRaisesRegex(UsageError, message):
+                self.piped((2, 2, "1f1b", ["m"]), build).train_on_batch(*table(4))
+
+    @workers.on(1)
+    def test_an_added_loss_beside_a_masked_one_gets_a_warning(self):
+        def build():
+            words = layers.Embedding(9, 9, mask_zero=True, activity_regularizer="l2")
+            return keras.Sequential([keras.Input((6,), dtype="int32"), words, layers.Dense(9)])
+
+        with self.assertWarnsRegex(UserWarning, "masked loss, and adds another"):
+            self.piped((2, 2), build).train_on_batch(sentences(4, 6), sentences(4, 6))
+
+
 class CompositionTest(PipelineCase):
     @workers.on(3, transports=("tensorflow",))
     def test_the_other_transport(self):

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.losses import loss as loss_module
@@ -85,6 +86,17 @@ def own_state(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's own random states, and those of its weights that were never trainable."""
     seeds = [generator.state for generator in layer._seed_generators]
     return [*layer._non_trainable_variables, *seeds]
+
+
+def global_seed_state() -> keras.Variable | None:
+    """That of the generator behind `keras.random` without a seed, once it has been used."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return None if generator is None else generator.state
+
+
+def has_added_losses(model: keras.Model) -> bool:
+    """Whether the latest call added any to those of the weights' regularizers."""
+    return any(layer._get_own_losses() for layer in layers(model))
 
 
 def graph_of(layer: Any) -> keras.Model | None:

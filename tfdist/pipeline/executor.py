@@ -110,9 +110,10 @@ class Executor:
             section.replay(values)
             return [values[x.ref()] for x in wanted]
 
-        run = (
-            tf.function(replay, jit_compile=True, autograph=False) if self._jit_compile else replay
-        )
+        # A recurrent layer hands lists to its backward pass, and those cannot enter or leave XLA.
+        crossing = {tensor.dtype for tensor in (*given.values(), *wanted)}
+        compiles = self._jit_compile and tf.variant not in crossing
+        run = tf.function(replay, jit_compile=True, autograph=False) if compiles else replay
         return dict(zip((x.ref() for x in wanted), run(), strict=True))
 
     def _peer(self, key: Key) -> int | None:

@@ -60,6 +60,12 @@ class Cut:
     def __init__(self, model: keras.Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         self.network = Network(model)
+        for layer in internals.layers(model) if plan.micro_batches > 1 else ():
+            if getattr(layer, "stateful", False):
+                raise UsageError(
+                    f"Layer {layer.name!r} keeps a state for each row, which micro-batches would "
+                    "pass on to each other. Use one micro-batch, or `stateful=False`."
+                )
         self.owners = pieces.assign(self.network.calls, plan.pieces, plan.splits)
         users: dict[int, set[int]] = {}
         for call, piece in zip(self.network.calls, self.owners, strict=True):
@@ -113,22 +119,29 @@ class Pass:
             each, extra = self._shares()
             rows = self.rows(recording.index)
             start = recording.index * each + tf.minimum(recording.index, extra)
-            if isinstance(rows, int) and rows:
+            if self._plan.micro_batches == 1:  # its tensors may differ in length, as a graph's do
+                yield self._padded
+            elif isinstance(rows, int) and rows:
                 yield batches.with_rows(batches.take_rows(self._data, start, start + rows), rows)
             else:
                 start = tf.where(rows > 0, start, 0)
                 yield batches.take_rows(self._padded, start, start + tf.maximum(rows, 1))
 
     def pieces_using(self, variable: Any) -> set[int]:
-        homes = (self.recording.homes[op] for op in self.recording.users(variable))
-        return {home.piece for home in homes if home}
+        return self._pieces_of(self.recording.users(variable))
 
-    def writer(self, variable: Any) -> int | None:
-        """The piece whose forward pass may change a variable, if there is one."""
+    def _pieces_of(self, ops: Sequence[tf.Operation]) -> set[int]:
+        return {home.piece for op in ops if (home := self.recording.homes[op])}
+
+    def writer(self, variable: Any, is_metric: bool = False) -> int | None:
+        """The piece whose forward pass may change a variable, if there is one.
+
+        The last piece reads every metric for the logs, but those reads never run.
+        """
         writes = [op for op in self.recording.users(variable) if sections.has_effect(op)]
         if not writes:
             return None
-        users = self.pieces_using(variable)
+        users = self._pieces_of(writes) if is_metric else self.pieces_using(variable)
         if len(set(map(self._plan.stage_of, users))) > 1:
             raise UsageError(
                 f"{writes[0].name!r} changes variable {variable.name!r} in the forward pass, but "
@@ -141,6 +154,7 @@ class Pass:
         """Executes the recording, with its backward passes if `results` asks for any of them."""
         plan, recording = self._plan, self.recording
         self._require_weights_in_place()
+        self._require_own_noise()
         kinds = {key.kind for key in results}
         order = [Key(FORWARD, piece) for piece in range(plan.pieces)]
         if kinds != {FORWARD}:
@@ -167,3 +181,12 @@ class Pass:
                         "on another stage. Make the weight, or its layer, an attribute of the "
                         "layer that uses it, or split elsewhere."
                     )
+
+    def _require_own_noise(self) -> None:
+        state = internals.global_seed_state()
+        users = self.pieces_using(state) if state is not None else set()
+        if len(set(map(self._plan.stage_of, users))) > 1:
+            raise UsageError(
+                f"Pieces {sorted(users)} call `keras.random` without a `seed`, so their stages "
+                "would draw the same numbers. Give each layer a `keras.random.SeedGenerator`."
+            )

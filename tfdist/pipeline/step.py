@@ -50,6 +50,12 @@ class PipelineStep(Step):
         part = self._record(way, step, self.training, batch, opens)
         if not any(gradients):
             raise UsageError("No trainable weight has a gradient. Unfreeze a layer.")
+        for variable in self._statistics.local if self._plan.micro_batches > 1 else ():
+            if variable.name != internals.SEED_STATE and way.writer(variable) is not None:
+                raise UsageError(
+                    f"The forward pass changes {variable.path!r}, which would happen once for each "
+                    "micro-batch. Make it a float, which changes once an update."
+                )
         results: dict[Key, Any] = {Key(FORWARD, way.recording.last): part.weight}
         for piece, own in enumerate(gradients):
             results[way.key_of_gradients(piece)] = (own, part.factor) if own else None
@@ -114,8 +120,9 @@ class PipelineStep(Step):
         """Gives all stages the state that one of them has changed, and adds up their `sums`."""
         if self._stages.size == 1:
             return list(sums)
-        state = [*meter.variables, *meter.scratch, *self._statistics.local]
-        changed = [(v, piece) for v in state if (piece := way.writer(v)) is not None]
+        writers = [(v, way.writer(v, is_metric=True)) for v in (*meter.variables, *meter.scratch)]
+        writers += [(variable, way.writer(variable)) for variable in self._statistics.local]
+        changed = [(variable, piece) for variable, piece in writers if piece is not None]
         values = [
             tf.convert_to_tensor(variable)
             if self._plan.stage_of(piece) == self._stages.rank

@@ -137,6 +137,13 @@ class Weighing:
     def _add(self, stock: Any, loss: Any) -> Any:
         """Beside a loss that is summed over the parts, an added one must count only once."""
         loss = stock(loss)
+        if self.overall.kind == "count" and internals.has_added_losses(self._model):
+            warnings.warn(
+                "This model has a masked loss, and adds another through `add_loss` or an activity "
+                "regularizer. Both are weighted by valid tokens, so the result can differ from one "
+                "device's.",
+                stacklevel=1,
+            )
         return loss * tf.cast(self._share, loss.dtype) if self.overall.kind == "sum" else loss
 
 
