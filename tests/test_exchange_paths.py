@@ -1,13 +1,15 @@
 """The ways that a sum takes for the sake of speed: a window, and buckets that leave early."""
 
 import contextlib
+import sys
+from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tests.support import oracle, workers
+from tests.support import commands, oracle, workers
 from tests.support.oracle import batched, network, reference, sgd, table
 from tfdist import collectives
 from tfdist.collectives import overlap
@@ -39,6 +41,16 @@ class WindowTest(oracle.TestCase):
         with self.strategy.scope():
             total = tf.function(lambda a, b: collectives.allreduce([a, b]), specs)
             self.assertAllClose(total(tf.ones(16), tf.zeros(32)), [[2] * 16, [0] * 32])
+
+    def test_mpi_ends_cleanly_where_it_also_has_a_network(self):
+        program = "import os, tfdist; os.write(1, b'%d ' % int(tfdist.collectives.allreduce(1)))"
+        done = commands.python(
+            *("-n", 2, sys.executable, "-c", program),
+            executable=Path(sys.executable).with_name("mpiexec.gforker"),
+            env={"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"},
+        )
+        self.assertEqual(done.stdout.split(), ["2", "2"])
+        self.assertNotIn("MPI_Finalize", done.stderr)
 
     def test_python_remembers_the_threads_of_a_graph(self):
         def count(_):

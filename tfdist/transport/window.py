@@ -45,7 +45,9 @@ class Window:
         window.Lock_all(mpi.MODE_NOCHECK)
         # On x86, writes reach other cores in their order anyway.
         self._fence = None if platform.machine() == "x86_64" else window.Sync
-        self._window = window
+        # MPI_Finalize fails on an open window. It first calls these functions, the latest first.
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: (window.Unlock_all(), window.Free()))
+        mpi.COMM_SELF.Set_attr(key, True)
         self._memory = [memoryview(window.Shared_query(rank)[0]) for rank in range(comm.size)]
         self._signs = [memory[:16].cast("q") for memory in self._memory]
         self._signs[self._rank][0] = self._signs[self._rank][1] = 0
