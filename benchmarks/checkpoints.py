@@ -1,6 +1,7 @@
 """How long a checkpoint holds training up, and whether a long run's memory stays flat."""
 
 import argparse
+import statistics
 import sys
 import tempfile
 import time
@@ -25,12 +26,18 @@ def pause(rounds: int) -> list[list[str]]:
     model.train_on_batch(*batch)
     with tempfile.TemporaryDirectory() as folder, Saving(model, Path(folder), 1, None) as saving:
 
+        def step() -> float:
+            start = time.perf_counter()
+            model.train_on_batch(*batch)
+            return time.perf_counter() - start
+
         def timed(save):
             def milliseconds() -> float:
-                model.train_on_batch(*batch)
-                start = time.perf_counter()
+                """The pause, and what the next update loses to the save."""
+                usual, start = statistics.median(step() for _ in range(3)), time.perf_counter()
                 save()
-                seconds = time.perf_counter() - start
+                step()
+                seconds = time.perf_counter() - start - usual
                 saving.wait()
                 return 1000 * seconds
 
@@ -59,7 +66,7 @@ def memory(rounds: int) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoints", description=__doc__)
-    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=5, metavar="1..25")
+    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=11, metavar="1..25")
     parser.add_argument("--only", choices=("pause", "memory"))
     options = parser.parse_args()
     measures = [m for m in (memory, pause) if options.only in (None, m.__name__)]

@@ -1,6 +1,7 @@
 """How the time of an update, and that of tracing it, grow with the job. It runs on two workers."""
 
 import argparse
+import gc
 import statistics
 
 from benchmarks import harness
@@ -25,7 +26,9 @@ def work(rounds: int) -> None:
 
     def seconds(layers: int, width: int, steps: int, updates: int) -> tuple[float, float]:
         optimizer = tfdist.optimizers.Accumulate(keras.optimizers.Adam(1e-5), steps)
-        tracing, times = Stack(strategy, layers, width, 32, optimizer).time(9, updates)
+        gc.collect()
+        gc.freeze()  # or a collection, which walks all earlier graphs, falls on one of the jobs
+        tracing, times = Stack(strategy, layers, width, 32, optimizer).time(25, updates)
         return statistics.median(times), tracing
 
     seconds(**BASE)  # what TensorFlow does once
@@ -41,7 +44,7 @@ def work(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
-    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=3, metavar="1..25")
+    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=5, metavar="1..25")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:

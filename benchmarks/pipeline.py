@@ -9,6 +9,9 @@ from benchmarks import harness
 
 MICRO_BATCHES = 16
 
+#: What the second core is worth at the time. On a shared host that is less than the first.
+SIDE_BY_SIDE = "Keras, two processes that never talk"
+
 
 def ours(workers: int, *options: object) -> dict[str, float]:
     """Runs `pipeline_worker.py`. With several workers, each figure is the largest of theirs."""
@@ -28,12 +31,14 @@ def speed(options: argparse.Namespace) -> str:
     job = ["--layers", 8, "--width", options.width, "--rows", options.rows]
     job += ["--micro-batches", MICRO_BATCHES, "--updates", options.updates]
     runs = {"Keras, one process on one core": functools.partial(ours, 1, *job)}
+    runs[SIDE_BY_SIDE] = functools.partial(ours, 2, *job)
     for schedule in options.schedules:
         same = [*job, "--schedule", schedule]
         runs[f"tfdist, `{schedule}`"] = functools.partial(ours, 2, *same)
         runs[f"`torch.distributed.pipelining`, `{schedule}`"] = functools.partial(pytorch, *same)
     contestants = {name: lambda run=run: run()["rows_per_second"] for name, run in runs.items()}
     rates = harness.medians(contestants, options.rounds)
+    rates[SIDE_BY_SIDE] *= 2
     alone = next(iter(rates.values()))
     rows = [[name, f"{rate:,.0f}", f"{rate / alone:.2f}"] for name, rate in rates.items()]
     return harness.table(["", "rows/s", "against one core"], rows)

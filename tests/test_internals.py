@@ -76,6 +76,23 @@ class InternalsTest(workers.TestCase):
             (model := network(keras.layers.Dense(2, **{f"{kind}_regularizer": "l2"})))(table(2)[0])
             self.assertEqual(internals.has_added_losses(model), kind == "activity")
 
+    def test_a_value_without_a_copy_outlasts_any_change(self):
+        v = keras.Variable(np.ones(64, "float32"))
+        changes = (
+            lambda: v.value.assign_add(tf.ones(64)),
+            tf.function(lambda: v.value.assign_add(tf.ones(64)), jit_compile=True),
+            lambda: tf.raw_ops.ResourceApplyGradientDescent(var=v.handle, alpha=1.0, delta=v.value),
+            lambda: v.value.scatter_add(tf.IndexedSlices([1.0], [0])),
+        )
+        for change in changes:
+            with internals.without_copies():
+                shared, again = v.numpy(), v.numpy()
+            self.assertTrue(np.shares_memory(shared, again))
+            before = shared.copy()
+            change()
+            self.assertAllEqual(shared, before)
+            self.assertNotAllEqual(v.numpy(), before)
+
     def test_order_of_ops(self):
         with tf.Graph().as_default():
             first, second = tf.random.normal([]).op, tf.constant(1).op

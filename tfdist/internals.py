@@ -376,6 +376,13 @@ def defer(variable: keras.Variable, initializer: Callable[..., Any]) -> None:
     )
 
 
+@contextlib.contextmanager
+def without_copies() -> Iterator[None]:
+    """In here a variable's `numpy()` shares its memory. The variable moves on its next change."""
+    with override(keras.Variable, "numpy", lambda self: self.value.read_value()._numpy()):
+        yield
+
+
 def is_absent(variable: Any) -> bool:
     return isinstance(variable._value if isinstance(variable, keras.Variable) else variable, Absent)
 

@@ -14,6 +14,7 @@ from tfdist.errors import UsageError
 from tfdist.step.step import optimizers_of
 
 
+@internals.without_copies()
 def capture(model: keras.Model, iteration: int, **notes: Any) -> Checkpoint:
     state: dict[str, np.ndarray] = {}
     places = {id(v): index for index, v in enumerate(model.trainable_variables)}
