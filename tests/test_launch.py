@@ -16,9 +16,8 @@ import json, os, signal, subprocess, sys, time
 from mpi4py import MPI
 world = MPI.COMM_WORLD
 world.Barrier()
-for line in open("/proc/self/maps"):  # as tfdist does: these workers are going to be killed
-    if world.rank == 0 and "/dev/shm/mpich" in line and os.path.exists(line.split()[-1]):
-        os.unlink(line.split()[-1])
+from tfdist.launch import segments
+segments.unlink_own()  # as tfdist does: these workers are going to be killed
 rank = world.rank
 """
 

@@ -248,7 +248,9 @@ class _Graph:
 
 def _clock() -> tf.Tensor:
     """Seconds. TensorFlow refuses its own `timestamp` once kernels must be deterministic."""
-    now = tf.numpy_function(time.perf_counter, [], tf.float64, name="evaluation_clock")
+    now = tf.numpy_function(
+        lambda: np.float64(time.perf_counter()), [], tf.float64, name="evaluation_clock"
+    )
     return tf.reshape(now, [])
 
 
