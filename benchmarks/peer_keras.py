@@ -1,16 +1,17 @@
-"""The peers that run Keras, each tuned as its users would. Prints one JSON object.
+"""The peers that run Keras, each tuned as its users would.
 
-All hold the data in memory, run many steps a call, track no metric but the loss, and log nothing.
+All hold the data in memory, run many steps a call, track no metric but the loss, and log nothing
+but the number of weights after each block of updates.
 """
 
 import argparse
 import gzip
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -42,38 +43,37 @@ def dataset(options: argparse.Namespace, rows: int, seed: int = 0) -> Any:
     return tf.data.Dataset.from_tensor_slices(batches(options, rows, seed)).repeat()
 
 
-def fit(keras: Any, model: Any, data: Any, options: argparse.Namespace) -> dict[str, float]:
-    """The first epoch is the warm-up."""
-    ends: list[float] = []
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    epochs = 1 + options.updates // options.warmup
-    model.fit(data, epochs=epochs, steps_per_epoch=options.warmup, verbose=0, callbacks=[watch])
-    return report(model, options, ends[-1] - ends[0])
+def fit(keras: Any, model: Any, data: Any, options: argparse.Namespace) -> None:
+    """One epoch, since starting another costs time."""
+
+    def after_batch(batch: int, logs: Any) -> None:
+        if (batch + 1) % options.block == 0 and not options.rank:
+            report(model)
+
+    watch = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+    model.fit(data, steps_per_epoch=options.lines * options.block, verbose=0, callbacks=[watch])
 
 
-def report(model: Any, options: argparse.Namespace, seconds: float) -> dict[str, float]:
-    return {
-        "images_per_second": options.updates * options.workers * options.batch_size / seconds,
-        "weights": sum(int(np.prod(weight.shape)) for weight in model.trainable_weights),
-    }
+def report(model: Any) -> None:
+    os.write(1, b"%d\n" % sum(math.prod(weight.shape) for weight in model.trainable_weights))
 
 
 def compiled(keras: Any, options: argparse.Namespace, block: int = BLOCK) -> Any:
     model = networks.build(options.model, keras)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    block = np.gcd(block, options.warmup).item()
+    block = math.gcd(block, options.block)
     model.compile("adam", loss, steps_per_execution=block, jit_compile=options.xla)
     return model
 
 
-def stock(options: argparse.Namespace) -> dict[str, float]:
+def stock(options: argparse.Namespace) -> None:
     import keras
 
     data = dataset(options, options.workers * options.batch_size)
-    return fit(keras, compiled(keras, options), data, options)
+    fit(keras, compiled(keras, options), data, options)
 
 
-def jax(options: argparse.Namespace) -> dict[str, float]:
+def jax(options: argparse.Namespace) -> None:
     os.environ.update(KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES=str(options.workers))
     os.environ["NPROC"] = str(2 * options.workers)  # with one thread a device, it deadlocks
     import keras
@@ -81,10 +81,10 @@ def jax(options: argparse.Namespace) -> dict[str, float]:
     keras.distribution.set_distribution(keras.distribution.DataParallel())
     images, labels = batches(options, options.workers * options.batch_size)
     endless = ((images[i % len(labels)], labels[i % len(labels)]) for i in range(2**62))
-    return fit(keras, compiled(keras, options, block=1), endless, options)
+    fit(keras, compiled(keras, options, block=1), endless, options)
 
 
-def mirrored(options: argparse.Namespace) -> dict[str, float]:
+def mirrored(options: argparse.Namespace) -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     import tensorflow as tf
     import tf_keras
@@ -95,10 +95,10 @@ def mirrored(options: argparse.Namespace) -> dict[str, float]:
     data = strategy.distribute_datasets_from_function(
         lambda place: dataset(options, options.batch_size, place.input_pipeline_id)
     )
-    return fit(tf_keras, model, data, options)
+    fit(tf_keras, model, data, options)
 
 
-def free(options: argparse.Namespace) -> dict[str, float]:
+def free(options: argparse.Namespace) -> None:
     """Workers that never talk, in a bare loop whose update XLA compiles."""
     import keras
     import tensorflow as tf
@@ -119,16 +119,13 @@ def free(options: argparse.Namespace) -> dict[str, float]:
                 )
             update(tape.gradient(loss, weights))
 
-    train(tf.constant(options.warmup))
-    print("ready", flush=True)
-    input()  # so that the workers are timed side by side
-    start = time.perf_counter()
-    train(tf.constant(options.updates))
-    return report(model, options, time.perf_counter() - start)
+    for _ in range(options.lines):
+        train(tf.constant(options.block))
+        report(model)
 
 
-def start_workers(options: argparse.Namespace) -> dict[str, float]:
-    """One process a core. The slowest one's figures count."""
+def start_workers(options: argparse.Namespace) -> None:
+    """One process a core."""
     addresses = []
     for _ in range(options.workers):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -140,14 +137,10 @@ def start_workers(options: argparse.Namespace) -> dict[str, float]:
         environment = os.environ | dict.fromkeys(threads, "1") | {"TF_CONFIG": json.dumps(cluster)}
         pinned = ["taskset", "-c", str(cores[rank % len(cores)]), sys.executable]
         command = [*pinned, "-m", __spec__.name, *sys.argv[1:], "--rank", str(rank)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        workers.append(subprocess.Popen(command, env=environment, **pipes))
-    for worker in workers if options.peer == "free" else ():
-        worker.stdout.readline()
-    for worker in workers if options.peer == "free" else ():
-        print(file=worker.stdin, flush=True)
-    reports = [json.loads(worker.communicate()[0].splitlines()[-1]) for worker in workers]
-    return min(reports, key=lambda report: report["images_per_second"])
+        workers.append(subprocess.Popen(command, env=environment))
+    for worker in workers:
+        if worker.wait(3600):
+            sys.exit("A worker failed.")
 
 
 if __name__ == "__main__":
@@ -158,8 +151,8 @@ if __name__ == "__main__":
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--xla", action="store_true", help="compile the whole step")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    for flag in ("--workers", "--batch-size", "--warmup", "--updates"):
+    for flag in ("--workers", "--batch-size", "--block", "--lines"):
         parser.add_argument(flag, type=int, required=True)
     arguments = parser.parse_args()
     has_workers = arguments.peer in ("mirrored", "free") and arguments.rank is None
-    print(json.dumps((start_workers if has_workers else peers[arguments.peer])(arguments)))
+    (start_workers if has_workers else peers[arguments.peer])(arguments)

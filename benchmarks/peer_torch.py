@@ -2,13 +2,11 @@
 
 Tuned as its users would: fused Adam, channels last, and the data set held in memory as one tensor.
 DDP has Gloo, one pinned thread a worker, gradients as views of the bucket, and a static graph.
-Prints one JSON object with the images a second after the warm-up.
+Prints the number of weights after each block of updates.
 """
 
 import argparse
 import gzip
-import json
-import time
 from pathlib import Path
 
 import torch
@@ -80,9 +78,8 @@ def train(rank: int, size: int, options: argparse.Namespace) -> None:
     total = options.workers * options.batch_size
     rounds, count = len(labels) // total, total // size
     shuffle = torch.Generator().manual_seed(0)
-    for step in range(options.warmup + options.updates):
-        if step == options.warmup:
-            start = time.perf_counter()
+    weights = sum(weight.numel() for weight in model.parameters())
+    for step in range(options.lines * options.block):
         if step % rounds == 0:
             order = torch.randperm(len(labels), generator=shuffle)[rank::size]
         rows = order[step % rounds * count :][:count]
@@ -90,11 +87,8 @@ def train(rank: int, size: int, options: argparse.Namespace) -> None:
         optimizer.zero_grad()
         functional.cross_entropy(model(batch), labels[rows]).backward()
         optimizer.step()
-    seconds = time.perf_counter() - start
-    if rank == 0:
-        weights = sum(weight.numel() for weight in model.parameters())
-        speed = options.updates * total / seconds
-        print(json.dumps({"images_per_second": speed, "weights": weights}))
+        if rank == 0 and (step + 1) % options.block == 0:
+            print(weights, flush=True)
 
 
 if __name__ == "__main__":
@@ -103,7 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", required=True)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--compile", action="store_true", help="use `torch.compile`")
-    for flag in ("--workers", "--batch-size", "--warmup", "--updates"):
+    for flag in ("--workers", "--batch-size", "--block", "--lines"):
         parser.add_argument(flag, type=int, required=True)
     arguments = parser.parse_args()
     if arguments.peer == "alone":

@@ -1,95 +1,78 @@
 """Times `python -m tfdist.train` against all that a user could pick instead."""
 
 import argparse
-import functools
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import harness, runs
+from benchmarks import harness, turns
 
 WORKERS, BATCH_SIZE = 2, 32
 
-#: The updates that are timed, for a few seconds' work. A fifth as many come first, untimed.
-UPDATES = {"mlp": 5000, "lenet": 750, "resnet": 150, "transformer": 250}
+#: The updates between two lines of progress, and the lines after which a job ends by itself.
+BLOCKS = {"mlp": 500, "lenet": 50, "resnet": 10, "transformer": 20}
+LINES = 2000
 TITLES = {"mlp": "`mlp`", "lenet": "`lenet`", "resnet": "ResNet-8", "transformer": "Transformer"}
 
 OURS, FREE = "tfdist, 2 workers", "free exchange"
 
-#: Each peer's script, with its settings. It runs with all at first, and then with its fastest.
+#: Each peer's script, and the settings that it runs with. The fastest counts. The last two give up
+#: on a worker that is stopped for long, so they start last.
 PEERS = {
-    "PyTorch DDP, 2 workers": ("peer_torch ddp", ["", "--compile"]),
     "PyTorch, one process": ("peer_torch alone", ["", "--compile"]),
+    "PyTorch DDP, 2 workers": ("peer_torch ddp", ["", "--compile"]),
     "Keras, one process": ("peer_keras stock", ["", "--xla"]),
+    FREE: ("peer_keras free", [""]),
     "Keras on JAX, `DataParallel`": ("peer_keras jax", ["--xla"]),
     "`tf-keras`, `MultiWorkerMirroredStrategy`": ("peer_keras mirrored", [""]),
-    FREE: ("peer_keras free", [""]),
 }
 
-#: These are so slow that a fifth of the updates takes longer than all of the others'.
-_SLOW = {"mlp": ("ddp", "mirrored"), "lenet": ("jax", "mirrored"), "resnet": ("jax",)}
+
+def enter_ours(race: turns.Race, model: str, data: Path) -> int:
+    """Returns the number of weights."""
+    network = {"resnet": "resnet --model-size 8", "transformer": "benchmarks.networks:transformer"}
+    flags = (
+        f"--dataset fashion_mnist --model {network.get(model, model)} --replicas {WORKERS} "
+        f"--batch-size {BATCH_SIZE} --optimiser adam --weight-decay 0 --precision 32.32 "
+        f"--lr-schedule constant --warmup-epochs 0 --learning-rate 0.001 --no-validation "
+        f"--iterations {LINES * BLOCKS[model]} --log-freq {BLOCKS[model]} --ckpts-per-epoch 0"
+    )
+    command = [sys.executable, "-m", "tfdist.train", *flags.split(), "--data-dir", data]
+    images = BLOCKS[model] * WORKERS * BATCH_SIZE
+    run = race.home / "run"
+    race.enter((OURS, ""), [*command, "--logs-path", run], images, run / "training.csv")
+    return json.loads((run / "arguments.json").read_text())["trainable_parameters"]
 
 
-class Race:
-    """All contestants on one network."""
-
-    def __init__(self, model: str, folder: Path) -> None:
-        self._model, self._folder = model, folder
-        self.weights: set[int] = set()
-        self.peaks: dict[str, float] = {}
-        self.settings = {name: settings for name, (_, settings) in PEERS.items()}
-
-    def contestants(self) -> dict[str, Callable[[], float]]:
-        return {OURS: self._ours} | {name: functools.partial(self._peer, name) for name in PEERS}
-
-    def _ours(self) -> float:
-        network = {
-            "resnet": "resnet --model-size 8",
-            "transformer": "benchmarks.networks:transformer",
-        }.get(self._model, self._model)
-        flags = (
-            f"--dataset fashion_mnist --model {network} --replicas {WORKERS} "
-            f"--batch-size {BATCH_SIZE} --optimiser adam --weight-decay 0 --precision 32.32 "
-            f"--lr-schedule constant --warmup-epochs 0 --learning-rate 0.001"
-        )
-        updates = UPDATES[self._model]
-        result = runs.timed([*flags.split(), "--data-dir", self._folder], updates // 5, updates)
-        self.peaks[OURS] = result.peak_mib
-        self.weights.add(result.weights)
-        return result.images_per_second
-
-    def _peer(self, name: str) -> float:
-        speeds = {setting: self._run(name, setting) for setting in self.settings[name]}
-        self.settings[name] = [max(speeds, key=speeds.__getitem__)]
-        return max(speeds.values())
-
-    def _run(self, name: str, setting: str) -> float:
-        script, peer = PEERS[name][0].split()
-        updates = UPDATES[self._model] // (5 if peer in _SLOW.get(self._model, ()) else 1)
-        line = (
-            f"-m benchmarks.{script} {peer} {setting} --model {self._model} --workers {WORKERS} "
-            f"--batch-size {BATCH_SIZE} --warmup {updates // 5} --updates {updates}"
-        )
-        if script == "peer_torch":
-            python = [harness.torch_python()]
-        else:
-            path = [f"PYTHONPATH={harness.keras_peers()}"] * (peer in ("jax", "mirrored"))
-            python = ["env", *path, sys.executable]
-        finished = harness.run([*python, *line.split(), "--data-dir", self._folder])
-        result = json.loads(finished.output.splitlines()[-1])
-        self.weights.add(result["weights"])
-        self.peaks[name] = finished.peak_mib
-        return result["images_per_second"]
+def enter_peer(race: turns.Race, model: str, data: Path, name: str, setting: str) -> int:
+    script, peer = PEERS[name][0].split()
+    is_slow = peer in ("ddp", "jax", "mirrored")  # they need no long block, and get shorter turns
+    block = BLOCKS[model] // (5 if is_slow else 1)
+    line = (
+        f"-m benchmarks.{script} {peer} {setting} --model {model} --workers {WORKERS} "
+        f"--batch-size {BATCH_SIZE} --block {block} --lines {LINES}"
+    )
+    if script == "peer_torch":
+        python = [harness.torch_python()]
+    else:
+        path = [f"PYTHONPATH={harness.keras_peers()}"] * (peer in ("jax", "mirrored"))
+        python = ["env", *path, sys.executable]
+    images = block * BATCH_SIZE * (1 if name == FREE else WORKERS)  # there, each worker writes
+    command = [*python, *line.split(), "--data-dir", data]
+    return int(race.enter((name, setting), command, images).split()[0])
 
 
-def measure(model: str, folder: Path, rounds: int) -> dict[str, float]:
-    print(model, file=sys.stderr)
-    race = Race(model, folder)
-    speeds = harness.medians(race.contestants(), rounds)
-    if len(race.weights) != 1:
-        sys.exit(f"The contestants train different networks, of {sorted(race.weights)} weights.")
-    print(f"  settings: {race.settings}\n  peak MiB: {race.peaks}", file=sys.stderr)
+def measure(model: str, data: Path, rounds: int) -> dict[str, float]:
+    speeds: dict[str, float] = {}
+    with turns.Race() as race:
+        weights = enter_ours(race, model, data)
+        for name, (_, settings) in PEERS.items():
+            if any(enter_peer(race, model, data, name, each) != weights for each in settings):
+                sys.exit(f"{name} does not train a network of {weights:,} weights.")
+        for (name, setting), speed in race.run(rounds).items():
+            peak = race.jobs[name, setting].peak_mib
+            print(model, name, setting, f"{speed:,.0f}/s, {peak:,.0f} MiB", file=sys.stderr)
+            speeds[name] = max(speed, speeds.get(name, 0))
     return speeds
 
 
@@ -117,8 +100,8 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, help="Fashion-MNIST's IDX files")
-    parser.add_argument("--models", nargs="+", choices=UPDATES, default=list(UPDATES))
-    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=3, metavar="1..25")
+    parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=15, metavar="1..100")
     parser.add_argument("--chart", type=Path, help="a PNG file to draw the result in")
     options = parser.parse_args()
     results = {model: measure(model, options.data_dir, options.rounds) for model in options.models}

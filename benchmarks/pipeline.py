@@ -1,51 +1,46 @@
 """Measures a two-stage pipeline: its speed against one core and PyTorch, and its memory."""
 
 import argparse
-import functools
 import json
 import sys
 
-from benchmarks import harness
+from benchmarks import harness, turns
 
 MICRO_BATCHES = 16
 
-#: What the second core is worth at the time. On a shared host that is less than the first.
-SIDE_BY_SIDE = "Keras, two processes that never talk"
+
+def command(workers: int, *options: object) -> list[object]:
+    launch = ["-m", "tfdist.launch", "--nproc", workers] if workers > 1 else []
+    return [sys.executable, *launch, "-m", "benchmarks.pipeline_worker", *options]
 
 
 def ours(workers: int, *options: object) -> dict[str, float]:
-    """Runs `pipeline_worker.py`. With several workers, each figure is the largest of theirs."""
-    launch = ["-m", "tfdist.launch", "--nproc", workers] if workers > 1 else []
-    command = [sys.executable, *launch, "-m", "benchmarks.pipeline_worker", *options]
-    lines = harness.run(command).output.splitlines()
+    """With several workers, each figure is the largest of theirs."""
+    lines = harness.run(command(workers, *options)).output.splitlines()
     reports = [json.loads(line[line.index("{") :]) for line in lines if "{" in line]
     return {name: max(report[name] for report in reports) for name in reports[0]}
 
 
-def pytorch(*options: object) -> dict[str, float]:
-    command = [harness.torch_python(), "-m", "benchmarks.torch_pipeline", *options]
-    return json.loads(harness.run(command).output)
-
-
 def speed(options: argparse.Namespace) -> str:
     job = ["--layers", 8, "--width", options.width, "--rows", options.rows]
-    job += ["--micro-batches", MICRO_BATCHES, "--updates", options.updates]
-    runs = {"Keras, one process on one core": functools.partial(ours, 1, *job)}
-    runs[SIDE_BY_SIDE] = functools.partial(ours, 2, *job)
+    job += ["--micro-batches", MICRO_BATCHES, "--updates", 1000]
+    commands = {"Keras, one process on one core": command(1, *job)}
     for schedule in options.schedules:
         same = [*job, "--schedule", schedule]
-        runs[f"tfdist, `{schedule}`"] = functools.partial(ours, 2, *same)
-        runs[f"`torch.distributed.pipelining`, `{schedule}`"] = functools.partial(pytorch, *same)
-    contestants = {name: lambda run=run: run()["rows_per_second"] for name, run in runs.items()}
-    rates = harness.medians(contestants, options.rounds)
-    rates[SIDE_BY_SIDE] *= 2
+        peer = [harness.torch_python(), "-m", "benchmarks.torch_pipeline", *same]
+        commands[f"tfdist, `{schedule}`"] = command(2, *same)
+        commands[f"`torch.distributed.pipelining`, `{schedule}`"] = peer
+    with turns.Race() as race:
+        for name, words in commands.items():
+            race.enter(name, words, options.rows * MICRO_BATCHES)
+        rates = race.run(options.rounds)
     alone = next(iter(rates.values()))
     rows = [[name, f"{rate:,.0f}", f"{rate / alone:.2f}"] for name, rate in rates.items()]
     return harness.table(["", "rows/s", "against one core"], rows)
 
 
 def memory(options: argparse.Namespace) -> str:
-    job = ["--layers", 24, "--width", 2 * options.width, "--rows", 32, "--updates", 1]
+    job = ["--layers", 24, "--width", 2 * options.width, "--rows", 32, "--updates", 3]
     few, many = (["--micro-batches", count, "--schedule", "1f1b"] for count in (4, 40))
     idle = ours(1, "--idle")["peak_mib"]
     unsplit = ours(1, *job, "--micro-batches", 4)
@@ -63,10 +58,9 @@ def memory(options: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pipeline", description=__doc__)
     parser.add_argument("--only", choices=("speed", "memory"))
-    parser.add_argument("--rounds", type=int, choices=range(1, 26), default=5, metavar="1..25")
+    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=15, metavar="1..100")
     parser.add_argument("--width", type=int, default=1024, help="of a layer; twice that for memory")
     parser.add_argument("--rows", type=int, default=256, help="of a micro-batch, for speed")
-    parser.add_argument("--updates", type=int, default=4, help="timed in each round")
     schedules = ("1f1b", "gpipe", "zero_bubble")
     parser.add_argument("--schedules", nargs="+", choices=schedules, default=["1f1b"])
     options = parser.parse_args()

@@ -1,32 +1,19 @@
 """One process of the pipeline benchmark: a stack of equal dense layers, trained with Adam.
 
 With `--schedule` it is one of two stages. Without, it is plain Keras on the whole batch. Either
-way it has one core. Prints one JSON object.
+way it has one core. The first prints a line for each update, and
+all end with a JSON object.
 """
 
 import argparse
 import json
 import os
 import resource
-import time
-from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import tfdist
-
-WARM_UP = 2
-
-
-class Stopwatch(keras.callbacks.Callback):
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        now = np.array([time.perf_counter(), time.process_time()])
-        if batch == WARM_UP - 1:
-            self.start = now
-        elif batch >= WARM_UP:
-            self.seconds, self.cpu_seconds = now - self.start
 
 
 def train(options: argparse.Namespace, strategy: tf.distribute.Strategy) -> dict[str, float]:
@@ -40,13 +27,11 @@ def train(options: argparse.Namespace, strategy: tf.distribute.Strategy) -> dict
         model.compile(keras.optimizers.Adam(1e-4), "mse")
     rows = options.rows * options.micro_batches
     batch = tuple(tf.random.normal([rows, options.width]) for _ in "xy")
-    batches = tf.data.Dataset.from_tensors(batch).repeat(WARM_UP + options.updates)
-    model.fit(batches, shuffle=False, verbose=0, callbacks=[watch := Stopwatch()])
-    return {
-        "rows_per_second": rows * options.updates / watch.seconds,
-        "cpu_seconds_per_update": watch.cpu_seconds / options.updates,
-        "weights": model.count_params(),
-    }
+    batches = tf.data.Dataset.from_tensors(batch).repeat(options.updates)
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: print(flush=True))
+    is_first = getattr(strategy, "is_chief", True)
+    model.fit(batches, shuffle=False, verbose=0, callbacks=[note] * is_first)
+    return {"weights": model.count_params()}
 
 
 def main() -> None:

@@ -1,12 +1,10 @@
 """The peer: `torch.distributed.pipelining` on the model of `pipeline_worker.py`, in two stages.
 
 Tuned as its users would: Gloo, fused Adam, in-place activations, one pinned thread a stage, and no
-outputs kept. Runs in an environment of its own, and prints one JSON object.
+outputs kept. Runs in an environment of its own, and prints a line for each update.
 """
 
 import argparse
-import json
-import time
 
 import torch
 from torch import nn
@@ -14,7 +12,6 @@ from torch.distributed import pipelining
 
 from benchmarks import torch_workers
 
-WARM_UP = 2
 SCHEDULES = {
     "1f1b": pipelining.Schedule1F1B,
     "gpipe": pipelining.ScheduleGPipe,
@@ -38,21 +35,15 @@ def work(rank: int, options: argparse.Namespace) -> None:
     optimizer = torch.optim.Adam(half.parameters(), 1e-4, fused=True)
     rows = options.rows * options.micro_batches
     data = torch.randn(rows, options.width)
-    for step in range(WARM_UP + options.updates):
-        if step == WARM_UP:
-            start, cpu_start = time.perf_counter(), time.process_time()
+    for _ in range(options.updates):
         optimizer.zero_grad()
         if rank == 0:
             schedule.step(data, return_outputs=False)
         else:
             schedule.step(target=data, return_outputs=False)
         optimizer.step()
-    if rank == 0:  # the first stage ends last
-        result = {
-            "rows_per_second": rows * options.updates / (time.perf_counter() - start),
-            "cpu_seconds_per_update": (time.process_time() - cpu_start) / options.updates,
-        }
-        print(json.dumps(result))
+        if rank == 0:  # the first stage ends last
+            print(flush=True)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,6 @@ def _join(rank: int, size: int, store: str, work: Callable[..., None], arguments
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # as TensorFlow does
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=30), size, rank)
     work(rank, *arguments)
     dist.destroy_process_group()

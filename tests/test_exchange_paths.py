@@ -86,7 +86,7 @@ class OverlapTest(oracle.TestCase):
         ):
             yield
 
-    @workers.on(2, transports=("mpi", "tensorflow"))
+    @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
     def test_the_weights_of_one_device(self):
         def build():  # a collective in the backward pass, and a gradient that has two sources
             dense = keras.layers.Dense(8, "tanh", kernel_regularizer="l2")

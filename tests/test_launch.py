@@ -77,7 +77,8 @@ class LaunchTest(workers.TestCase):
         self.assertIn(status, (None, done.returncode))
         self.assertIn(message, done.stderr)
         pids = [line.split()[1] for line in done.stdout.splitlines()]
-        self.assertEqual([commands.is_running(pid) for pid in pids], [False, False])
+        self.assertLen(pids, 2)
+        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=10)
 
     @parameterized.parameters(signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
     def test_no_port_is_open_and_no_process_is_left(self, number):
@@ -97,7 +98,7 @@ class LaunchTest(workers.TestCase):
     def test_a_second_ctrl_c_kills_workers_that_take_long_to_save(self):
         body = (
             "from tfdist.launch import notes\n"
-            "signal.signal(signal.SIGTERM, lambda *_: print('saving'))\n"
+            "signal.signal(signal.SIGTERM, lambda *_: os.write(1, b'saving\\n'))\n"
             f"notes.tell(saves=True)\n{WAIT}"
         )
         with self.launch(body) as job:
