@@ -48,7 +48,7 @@ def pause(rounds: int) -> list[list[str]]:
             "Keras": timed(lambda: keras.Model.save_weights(model, f"{folder}/a.weights.h5")),
         }
         ours, theirs = harness.medians(contestants, rounds).values()
-    label = "ResNet-50 with momentum, ms without training: a checkpoint against `save_weights`"
+    label = "ResNet-50 with momentum, ms lost: a checkpoint against `save_weights`"
     return [[label, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]]
 
 
