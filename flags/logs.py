@@ -51,7 +51,7 @@ class Logs:
     profile: bool = option(
         SWITCH,
         False,
-        "Times every op of 20 updates after the first 10. Prints each worker's time in input, "
+        "Times the ops of 20 updates after the first 10. Prints each worker's time in input, "
         "compute, exchange and waiting, and writes trace.json for Perfetto. It limits "
         "--batches-per-step to 10.",
     )

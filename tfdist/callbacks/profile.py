@@ -21,7 +21,7 @@ _EVERY_OP = tf.profiler.experimental.ProfilerOptions(host_tracer_level=3, python
 
 
 class Profile(keras.callbacks.Callback):
-    """Times every op of a few updates, on every worker. It changes no result.
+    """Times the ops of a few updates, on every worker. It changes no result.
 
         model.fit(batches, callbacks=[Profile("trace.json")])
 
