@@ -17,7 +17,7 @@ def speed(folder: Path, rounds: int) -> list[str]:
     flags += ["--data-dir", files.write_cifar(folder, 50_000, 10)]
 
     def timed(*more: str) -> float:
-        return runs.timed([*flags, *more], UPDATES // 5, UPDATES).images_per_second
+        return runs.images_per_second([*flags, *more], UPDATES // 5, UPDATES)
 
     contestants = {"files": timed, "synthetic": functools.partial(timed, "--synthetic-data")}
     ours, limit = harness.medians(contestants, rounds).values()
