@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from tfdist import files
 from tfdist.checkpoint import file, folder, state
 from tfdist.checkpoint.saving import Saving
 from tfdist.errors import UsageError, require_count
+from tfdist.launch.output import say
 from tfdist.strategies import agreement
 from tfdist.strategies.adoption import adoption_in_training
 from tfdist.strategies.course import Position
@@ -107,6 +107,6 @@ class Checkpoint(keras.callbacks.Callback):
             raise UsageError(f"{name} is one of the trainer's. Give Checkpoint another directory.")
         state.restore(self.model, checkpoint, name)
         for line in [*damaged, f"Resuming from {name}."] if place else ():
-            print(f"tfdist: {line}", file=sys.stderr, flush=True)
+            say(line)
         self._course.resume(Position(**checkpoint.notes["position"]), self._replay)
         return checkpoint if checkpoint.notes["is_in_epoch"] else None

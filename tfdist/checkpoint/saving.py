@@ -3,18 +3,17 @@
 import concurrent.futures
 import contextlib
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import keras
-import tensorflow as tf
 
 from tfdist.checkpoint import folder, signals
 from tfdist.checkpoint.file import Checkpoint
 from tfdist.errors import UsageError
 from tfdist.launch import notes
+from tfdist.launch.output import say
 from tfdist.strategies.adoption import adoption_of
 
 _WRITE_SECONDS = 3600
@@ -55,7 +54,8 @@ class Saving:
         assert adoption and adoption.course is not None
         position = adoption.course.position
         may_wait = is_due or position.batches == 0 or not adoption.step.is_asynchronous
-        number = self._agree_on_signal() if self._resume and may_wait else 0
+        mine = max(self._signals, default=0)
+        number = self._strategy.transport.largest(mine) if self._resume and may_wait else 0
         if is_due or number:
             self.save(capture)
         elif self._writing and self._writing.done():
@@ -77,20 +77,11 @@ class Saving:
         if writing:
             writing.result()
 
-    def _agree_on_signal(self) -> int:
-        among, mine = self._strategy.transport, max(self._signals, default=0)
-        with among.uncounted():
-            return int(among.allreduce(tf.constant([mine]), "max").numpy()[0])
-
     def _stop(self, iteration: int, number: int) -> NoReturn:
         self.wait()
         if self._strategy.is_chief:
             name = signal.Signals(number).name
-            line = (
-                f"tfdist: stopped by {name}, and saved after {iteration:,} updates. {self._resume}"
-            )
-            with contextlib.suppress(OSError):
-                print(line, file=sys.stderr, flush=True)
+            say(f"stopped by {name}, and saved after {iteration:,} updates. {self._resume}")
         self._strategy.transport.share("the end of the last save")
         notes.tell(stopped=128 + number)
         raise SystemExit(128 + number)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tfdist.launch import keeper, notes, output
 from tfdist.launch.keepers import Event, Keepers
+from tfdist.launch.output import say
 
 _START_SECONDS = 60  # for mpiexec to start the keepers
 _LAST_WORDS_SECONDS = 1  # for workers that fail together to say why
@@ -111,14 +112,14 @@ class Attempt:
             for event in events:
                 self._hear(event)
             if were_gone and not events:
-                self._fail(f"mpiexec has ended before {self._name(self._running())} did.")
+                self._blame_mpiexec(f"has ended before {self._name(self._running())} did.")
                 for worker in self._workers:
                     worker.has_ended = True
 
     def _check_arrivals(self) -> None:
         now = time.monotonic()
         if now > self._start_by and (late := [w for w in self._workers if not w.has_started]):
-            self._fail(f"mpiexec did not start {self._name(late)} within {_START_SECONDS} s.")
+            self._blame_mpiexec(f"did not start {self._name(late)} within {_START_SECONDS} s.")
         absent = [worker for worker in self._workers if not worker.has_joined]
         if self._timeout and (gone := [worker for worker in absent if worker.has_ended]):
             gone[0].is_final |= not self._has_failed
@@ -169,13 +170,12 @@ class Attempt:
             return
         self._has_failed, self._status = True, status
         if cause:
-            say(f"{cause} {self._keepers.complaint}" if cause.startswith("mpiexec") else cause)
+            say(cause)
+
+    def _blame_mpiexec(self, fault: str) -> None:
+        self._fail(f"mpiexec {fault} {self._keepers.complaint}")
 
     def _name(self, workers: list[_Worker]) -> str:
         rank = self._workers.index(workers[0])
         host = f" on {self._hosts[rank]}" * bool(self._hosts[rank])
         return f"rank {rank}{host}" + f" (and {len(workers) - 1} more)" * (len(workers) > 1)
-
-
-def say(text: str) -> None:
-    output.write(sys.stderr, f"tfdist: {text.strip()}\n")

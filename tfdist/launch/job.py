@@ -8,10 +8,11 @@ from typing import Any
 
 from tfdist.errors import UsageError
 from tfdist.launch import notes
-from tfdist.launch.attempt import Attempt, say
+from tfdist.launch.attempt import Attempt
 from tfdist.launch.hosts import MAX_ON_A_HOST, Hosts
 from tfdist.launch.keeper import Order
 from tfdist.launch.keepers import Elsewhere, Here
+from tfdist.launch.output import say
 
 
 def run_job(

@@ -14,8 +14,9 @@ A note is a JSON object with some of these keys:
 import contextlib
 import json
 import os
-import sys
 from typing import Any
+
+from tfdist.launch.output import say
 
 #: The keeper's pipe, as "descriptor:inode". A worker's children inherit the name but not the pipe.
 PIPE = "TFDIST_NOTES"
@@ -39,7 +40,7 @@ def tell(**note: Any) -> bool:
 def announce(cause: str, status: int = 1, final: bool = False) -> None:
     """Says why the job ends. Of all its workers' causes, the launcher prints only the first."""
     if not tell(cause=cause, status=status, final=final):
-        print(f"tfdist: {cause}", file=sys.stderr, flush=True)
+        say(cause)
 
 
 def recall(name: str) -> Any:

@@ -1,7 +1,8 @@
-"""Writes the workers' output."""
+"""Writes the workers' output, and tfdist's own messages."""
 
 import errno
 import os
+import sys
 from typing import IO, Any
 
 _LONGEST_LINE = 1 << 20
@@ -30,3 +31,7 @@ def write(stream: IO[Any], text: str | bytes) -> None:
         if error.errno not in (errno.EPIPE, errno.EIO):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str) -> None:
+    write(sys.stderr, f"tfdist: {text.strip()}\n")

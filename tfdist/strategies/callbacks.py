@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfdist import internals
 from tfdist.errors import UsageError
@@ -107,7 +106,5 @@ class Lockstep(keras.callbacks.Callback):
 
     def _agree(self, flag: str) -> None:
         model = self._adoption.model
-        with self._among.uncounted():
-            stops = self._among.allreduce(tf.constant([int(getattr(model, flag, False))]))
-        if stops.numpy()[0]:
+        if self._among.largest(int(getattr(model, flag, False))):
             setattr(model, flag, True)

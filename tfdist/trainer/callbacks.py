@@ -6,8 +6,7 @@ from typing import Any
 import keras
 
 from tfdist import callbacks, collectives, internals
-from tfdist.optimizers import Shard
-from tfdist.optimizers.wrapper import find
+from tfdist.optimizers.wrapper import local_variables
 from tfdist.trainer.job import Job
 from tfdist.trainer.plan import fires
 from tfdist.trainer.reports import Reporters
@@ -31,14 +30,14 @@ class Counting(keras.callbacks.Callback):
 
 
 class Sync(Counting):
-    """Sends the first replica's variables to the others."""
+    """Sends the first replica's variables to the others, but not those that are each one's own."""
 
     def after_call(self, logs: Any) -> None:
         if fires(self.plan.iterations_per_sync, self.before, self.iteration):
             strategy = self.job.strategy
             with strategy.scope():
-                shard = find(optimizer := self.model.optimizer, Shard)
-                own = set(map(id, shard.local_variables if shard else ()))
+                optimizer = self.model.optimizer
+                own = set(map(id, local_variables(optimizer)))
                 state = [variable for variable in optimizer.variables if id(variable) not in own]
                 variables = [*self.model.weights, *state]
                 collectives.broadcast_variables(variables, group=strategy.replica_ranks)

@@ -105,7 +105,7 @@ def _save_results(job: Job, reporting: Reporting) -> None:
 def _average(job: Job, reporting: Reporting, reporters: Reporters, place: Path | None) -> None:
     """Leaves the model with the weights of the last average."""
     plan, total = job.plan, job.plan.total_iterations
-    rows = reporting.directory.earlier[ValidationRow] if reporting.directory else []
+    rows = reporting.directory.validations if reporting.directory else []
     scored = job.from_chief("the averages", [row.name for row in rows if row.iteration == total])
     for name, checkpoint in checkpoints.averages(job, place if job.strategy.is_chief else None):
         reporters.note(f"Saved ckpt/{name}.")

@@ -91,6 +91,12 @@ class Transport:
         sent = self._ring_bytes(flat)
         return _shaped_like(self._in_turn(lambda: self._allreduce(flat, op), sent), tensor)
 
+    def largest(self, number: int) -> int:
+        """Outside a graph, the largest of the members' numbers, such as a request to stop."""
+        if self.size == 1:
+            return number
+        return int(self._allreduce(tf.constant([number]), "max").numpy()[0])
+
     def begin_allreduce(self, flat: tf.Tensor) -> Begun:
         """Starts a sum that goes on while the worker computes."""
         total = self.allreduce(flat)  # in a graph, TensorFlow's own ops do so anyway

@@ -16,6 +16,7 @@ from tfdist.errors import DivergenceError, UsageError, WorkerError
 from tfdist.flags import Config
 from tfdist.launch import notes
 from tfdist.launch.job import run_job
+from tfdist.launch.output import say
 
 #: How long another worker leaves it to the chief to report an error that they probably share.
 _DEFERENCE_SECONDS = 10
@@ -35,7 +36,7 @@ def command(body: Command) -> Command:
                     print(text, flush=True)
             return 0
         except KeyboardInterrupt:
-            print("tfdist: stopped by SIGINT.", file=sys.stderr)
+            say("stopped by SIGINT.")
             return 130
         except (UsageError, WorkerError, DivergenceError) as error:
             return _fail(error, _place())
@@ -115,7 +116,7 @@ def _fail(error: Exception, place: cluster.Cluster) -> int:
     status = notes.REFUSED if isinstance(error, UsageError) else 1
     is_final = errors.is_sure_to_recur(error)
     if place.size == 1:
-        print(f"tfdist: {error}", file=sys.stderr, flush=True)
+        say(str(error))
         notes.tell(final=is_final)
         return status
     if place.rank > 0 and cluster.LAUNCHED not in os.environ:

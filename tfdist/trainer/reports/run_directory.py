@@ -28,7 +28,7 @@ class RunDirectory(Reporter):
             they will be written again.
 
     Attributes:
-        earlier: The rows that a resumed run had written before, by their class.
+        validations: Those that a resumed run had written before.
     """
 
     def __init__(
@@ -43,7 +43,8 @@ class RunDirectory(Reporter):
             versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
             self.write_json(saved.FIRST if is_first else saved.RESUMED, arguments | versions)
             last = -1 if resumed_at is None else resumed_at
-            self.earlier = {kind: self._keep_rows(kind, last) for kind in TABLES}
+            kept = {kind: self._keep_rows(kind, last) for kind in TABLES}
+            self.validations = kept[ValidationRow]
             self._hold = stack.pop_all()
 
     @staticmethod
