@@ -22,7 +22,7 @@ class WindowTest(oracle.TestCase):
     @workers.on(2, 3)
     def test_any_size_gives_the_bits_of_a_sum_in_rank_order(self):
         self.assertIsNotNone(self.strategy.transport._window)
-        random, slot = np.random.default_rng(0), window._SLOT_BYTES
+        random, slot = np.random.default_rng(0), window._PIECE_BYTES
         for dtype in ("float32", "float64", "int64"):
             piece = slot // np.dtype(dtype).itemsize
             for count in (0, 1, piece - 1, piece, piece + 1, *random.integers(2, 3 * piece, 3)):
@@ -34,6 +34,25 @@ class WindowTest(oracle.TestCase):
                 self.assertAllEqual(least, values.min(0))
                 terms = tf.constant(np.tile(values[self.rank], self.size))
                 self.assertAllEqual(self.strategy.transport.reduce_scatter(terms), sum(values))
+
+    @workers.on(2, 3)
+    def test_unpacked_sums_outlast_the_calls_that_follow(self):
+        random, transport = np.random.default_rng(0), self.strategy.transport
+        kinds = [((), "float32"), ((0, 3), "float32"), ((5, 7), "float64"), ((40_000,), "float32")]
+        calls = [
+            [random.normal(size=(self.size, *shape)).astype(dtype) for shape, dtype in kinds]
+            for _ in range(5)
+        ]
+        mine = [[tf.constant(values[self.rank]) for values in call] for call in calls]
+        self.assertTrue(transport.can_sum_unpacked(mine[0]))
+        self.assertFalse(transport.can_sum_unpacked(mine[0] * 7))
+
+        def run(mine):
+            return [overlap.allreduce(transport, call, 1 << 20) for call in mine]
+
+        for each in (run, tf.function(run)):
+            for total, values in zip(*map(tf.nest.flatten, (each(mine), calls)), strict=True):
+                self.assertAllEqual(total, sum(values))
 
     @workers.on(2)
     def test_workers_may_know_different_shapes_in_advance(self):

@@ -216,6 +216,27 @@ class InternalsTest(workers.TestCase):
         with internals.without_absent_averages(optimizer):
             optimizer._update_model_variables_moving_average([variable])
 
+    def test_plain_call(self):
+        def call(x):
+            return internals.plain_call(lambda x: [x + 1, x > 0], [x], [x.dtype, tf.bool], "mine")
+
+        for each in (call, tf.function(call)):
+            self.assertAllEqual(each(tf.range(2)), [[1, 2], [False, True]])
+
+    def test_next_inline(self):
+        source = iter(tf.data.Dataset.range(2).map(lambda n: {"n": n}))
+        read = tf.function(lambda: internals.next_inline(source))
+        self.assertEqual([read(), read()], [{"n": 0}, {"n": 1}])
+
+    def test_op_types(self):
+        def deep(n):
+            return tf.cond(n > 0, lambda: tf.numpy_function(abs, [n], n.dtype), lambda: n)
+
+        plain = tf.data.Dataset.range(2)
+        self.assertNotIn("PyFunc", internals.op_types(plain.map(tf.abs)))
+        self.assertIn("PyFunc", internals.op_types(tf.data.Dataset.zip(plain, plain.map(deep))))
+        self.assertIn("PyFunc", internals.op_types(plain.flat_map(lambda _: plain.map(deep))))
+
     def test_out_of_line(self):
         function = internals.out_of_line(lambda: tf.zeros([])).get_concrete_function()
         self.assertTrue(function.function_def.attr["_noinline"].b)

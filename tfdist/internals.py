@@ -18,7 +18,9 @@ from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from keras.src.trainers.trainer import BaseTrainer
 from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
+from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context
+from tensorflow.python.ops import script_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
@@ -168,6 +170,27 @@ def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
     )
 
 
+def next_inline(iterator: tf.data.Iterator) -> Any:
+    """`get_next`, on the thread that runs the op."""
+    flat = tf.raw_ops.IteratorGetNextSync(
+        iterator=iterator._iterator_resource,
+        output_types=iterator._flat_output_types,
+        output_shapes=iterator._flat_output_shapes,
+    )
+    return structure.from_tensor_list(iterator.element_spec, flat)
+
+
+def op_types(dataset: tf.data.Dataset) -> set[str]:
+    """Those in the functions of a dataset, and of all that it reads from."""
+    found = set().union(*map(op_types, dataset._inputs()))
+    for wrapper in dataset._functions():
+        graph = wrapper.function.graph
+        found |= {op.type for op in graph.get_operations()}
+        for function in graph._functions.values():
+            found |= {node.op for node in function.cached_definition.node_def}
+    return found
+
+
 def known_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The variables that a built optimizer updates."""
     return list(optimizer._trainable_variables)
@@ -277,6 +300,25 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as a graph that is never merged into its caller's."""
     return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+
+
+class _PlainCall(script_ops.EagerFunc):
+    """TensorFlow hands a function of this class its arguments and returns its results as is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, device: Any, token: Any, arrays: Any) -> Any:
+        return self._function(*arrays)
+
+
+def plain_call(function: Callable[..., Any], inputs: Any, dtypes: list[Any], name: str) -> Any:
+    """`tf.numpy_function` without its wrappers, which cost more than a small exchange does.
+
+    `function` must return a list of contiguous arrays.
+    """
+    with override(script_ops.autograph, "do_not_convert", _PlainCall):
+        return tf.numpy_function(function, inputs, dtypes, name=name)
 
 
 def unseen_variable(value: Any, dtype: Any, shape: Any = None) -> tf.Variable:

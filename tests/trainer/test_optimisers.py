@@ -168,6 +168,6 @@ class ObjectiveTest(TestCase):
         self.assertAllClose(loss("--loss mse", logits), ((logits - np.eye(3)[labels]) ** 2).mean(1))
 
     def test_ties_and_nan_are_not_right_answers(self):
-        top1, top5 = objective.Objective(parse(""), 10, False).metrics()
+        (accuracy,) = objective.Objective(parse(""), 10, False).metrics()
         outputs = tf.concat([tf.zeros([10, 10]), tf.fill([10, 10], np.nan)], 0)
-        self.assertAllClose([m(tf.range(20) % 10, outputs) for m in (top1, top5)], [0.05, 0.25])
+        self.assertAllClose(accuracy(tf.range(20) % 10, outputs), {"top1": 0.05, "top5": 0.25})

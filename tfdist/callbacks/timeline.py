@@ -9,6 +9,7 @@ PHASES = ("input", "compute", "exchange", "waiting", "between calls")
 
 _INPUT = re.compile(r"IteratorGetNext\w*Op::DoCompute")
 _TRANSFER = re.compile(r"(exchange|waiting)_(\d+)[^:]*:(PyFunc|Collective\w+V2)$")
+_SUM = re.compile(r"exchange_\d+[^:]*:AddV2$")
 _EVALUATION = re.compile(r"evaluation_clock[_\d]*:PyFunc$")
 
 
@@ -20,7 +21,7 @@ class Event(NamedTuple):
 
 
 class Span(NamedTuple):
-    """`group` tells apart the sets of workers that make an exchange together."""
+    """`group` tells apart the sets of workers that make an exchange together, if any do."""
 
     phase: str
     start: int
@@ -54,6 +55,8 @@ def of_worker(events: Sequence[Event], calls: Sequence[tuple[int, int]], ended: 
             found.append(Span("input", event.start, event.end))
         elif transfer := _TRANSFER.search(event.name):
             found.append(Span(transfer[1], event.start, event.end, transfer[2]))
+        elif _SUM.search(event.name):
+            found.append(Span("exchange", event.start, event.end))
     spans: list[Span] = []
     for index, (now, last) in enumerate(calls):
         for span in [span for span in found if now <= span.start < last]:
@@ -70,7 +73,7 @@ def with_waits(workers: Sequence[Sequence[Any]]) -> list[list[Span]]:
     everyone = [[Span(*span) for span in spans] for spans in workers]
     lengths: dict[str, dict[int, list[int]]] = collections.defaultdict(dict)
     for rank, spans in enumerate(everyone):
-        for span in (span for span in spans if span.phase == "exchange"):
+        for span in (span for span in spans if span.phase == "exchange" and span.group):
             lengths[span.group].setdefault(rank, []).append(span.end - span.start)
 
     def split(spans: list[Span]) -> list[Span]:

@@ -15,6 +15,8 @@ _BUCKETS, _SMALLEST_BYTES = 16, 128 << 10
 
 def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[tf.Tensor]:
     """The sums of `tensors`, which have static shapes, and come in the order of their making."""
+    if among.can_sum_unpacked(tensors) and sum(map(moves.byte_size, tensors)) <= bucket_bytes:
+        return _unpacked(among, tensors)
     if not (among.overlaps and tf.inside_function()):
         return moves.fused(tensors, among.allreduce, bucket_bytes, sorts=True)
     share = sum(map(moves.byte_size, tensors)) // _BUCKETS
@@ -34,6 +36,21 @@ def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int)
     results: dict[int, tf.Tensor] = {}
     for bucket, collective in zip(buckets, begun, strict=True):
         results |= bucket.opened(collective.result())
+    return [results[index] for index in range(len(tensors))]
+
+
+def _unpacked(among: Transport, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Large tensors go as they are. For small ones, packing costs less than ops of their own."""
+    large = {i: t for i, t in enumerate(tensors) if moves.byte_size(t) >= _SMALLEST_BYTES}
+    small = {i: t for i, t in enumerate(tensors) if i not in large}
+    packed = [
+        moves.Bucket({i: t for i, t in small.items() if t.dtype == dtype}, sorts=False)
+        for dtype in dict.fromkeys(t.dtype for t in small.values())
+    ]
+    totals = among.sum_unpacked([*large.values(), *(bucket.flat for bucket in packed)])
+    results = dict(zip(large, totals, strict=False))
+    for bucket, total in zip(packed, totals[len(large) :], strict=True):
+        results |= bucket.opened(total)
     return [results[index] for index in range(len(tensors))]
 
 

@@ -50,6 +50,7 @@ def training(
     *,
     start: int = 0,
     distort: bool = True,
+    keyed: bool = True,
     parallel: int = 48,
     readers: int | None = None,
 ) -> tf.data.Dataset:
@@ -58,6 +59,7 @@ def training(
     Args:
         start: How many positions all workers together have consumed.
         distort: Whether large pictures get a random crop, or the central one of validation.
+        keyed: Whether to give the keys.
         parallel: The most threads that decode at once. The worker's cores are a limit too.
         readers: The most threads that read at once.
 
@@ -79,13 +81,15 @@ def training(
     if isinstance(records, Stored) and records.sizes_vary:
 
         def example(index: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            return *_cropped(records, threads.turns, index, key if distort else None), key
+            found = _cropped(records, threads.turns, index, key if distort else None)
+            return (*found, key) if keyed else found
 
         examples = threads.map(chunks.unbatch().unbatch(), example)
         batches = examples.batch(batch_size, drop_remainder=True).prefetch(2)
     else:
         lookup = _lookup(records, threads.turns)
-        batches = threads.map(chunks, lambda indices, keys: (*lookup(indices), keys)).unbatch()
+        found = threads.map(chunks, lambda i, keys: (*lookup(i), keys) if keyed else lookup(i))
+        batches = found.unbatch()
     endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
     return batches.apply(endless).with_options(threads.options())
 
@@ -129,8 +133,9 @@ class _Threads:
         options.autotune.enabled = False  # its thread can stall the end of the process
         options.experimental_optimization.apply_default_optimizations = False
         options.experimental_optimization.inject_prefetch = False
-        if self._count:  # threads that wait for a disk must not be those of the training step
-            options.threading.private_threadpool_size = self._count
+        # The training step may be waiting, on the only thread that TensorFlow has for it.
+        options.threading.private_threadpool_size = self._count or _cores()
+        if self._count:
             options.threading.max_intra_op_parallelism = 1
         return options
 

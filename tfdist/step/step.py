@@ -65,13 +65,15 @@ class Step:
         """One micro-batch. The optimizer updates if that fills its window."""
         self._use_local()
         opens = self.is_between_updates
-        graph.when(opens, self.mark)
+        marks = self._marks if self._windows else _values(self._journaled)
+        if self._windows:
+            graph.when(opens, self.mark)
         self._statistics.clear()
         self._learn(batch, opens)
         if self._statistics.is_loaded:
-            graph.when(self.is_between_updates, self._close_window)
+            graph.when(self.is_between_updates, lambda: self._close_window(marks))
         else:
-            self.training.close(self._marks, batch.total_rows)
+            self.training.close(marks, batch.total_rows)
 
     def flush(self) -> None:
         """Applies a window that the end of the data has cut short."""
@@ -84,7 +86,7 @@ class Step:
         with Part(0.0, 0.0, cargo=self._statistics).active():
             for window, optimizer in self._windows:
                 self._strategy.run(window.flush, args=(optimizer,))
-        graph.when(was_open, self._close_window)
+        graph.when(was_open, lambda: self._close_window(self._marks))
 
     def test(self, batch: Batch) -> None:
         use_consensus(self._model)
@@ -162,14 +164,14 @@ class Step:
         if variables:
             graph.when(rows == 0, lambda: _restore(variables, before))
 
-    def _close_window(self) -> None:
+    def _close_window(self, marks: dict[int, Any]) -> None:
+        def roll_back() -> None:
+            _restore(self._journaled, marks)
+            self.training.discard()
+
         if self._can_skip or self.training.needs_closing:
             rows = self._statistics.applied_rows.read_value()
-            graph.when(rows > 0, lambda: self.training.close(self._marks, rows), self._roll_back)
-
-    def _roll_back(self) -> None:
-        _restore(self._journaled, self._marks)
-        self.training.discard()
+            graph.when(rows > 0, lambda: self.training.close(marks, rows), roll_back)
 
 
 def local_methods(model: keras.Model) -> list[LocalMethod]:

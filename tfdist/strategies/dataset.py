@@ -59,7 +59,9 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             else (max(lengths) if known else tf.data.UNKNOWN_CARDINALITY)
         )
         steady = all(endless) and all(rows) and (among.size == 1 or not is_global)
-        self._dealer = Dealer(among, stages, is_global, sum(rows) if steady else None)
+        self._dealer = Dealer(
+            among, stages, is_global, sum(rows) if steady else None, _can_be_read_inline(source)
+        )
         self._next = tf.function(_next_as_optional, autograph=False)
 
     @property
@@ -156,6 +158,18 @@ def _without_tuning_thread(source: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False
     return source.with_options(options)
+
+
+def _can_be_read_inline(source: tf.data.Dataset) -> bool:
+    """Whether reading never needs a thread of the step, which could then be waiting for itself.
+
+    Handing each read to another thread costs a small model a tenth of its update.
+    """
+    return (
+        tf.executing_eagerly()
+        and source.options().threading.private_threadpool_size is not None
+        and not any("PyFunc" in kind for kind in internals.op_types(source))
+    )
 
 
 def _next_as_optional(iterator: DistributedIterator) -> tf.experimental.Optional:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist import batches, graph
+from tfdist import batches, graph, internals
 from tfdist.batches import Batch
 from tfdist.collectives import moves
 from tfdist.transport import Transport
@@ -29,22 +29,23 @@ class Dealer:
         is_global: Whether each worker reads whole batches, not its own shard.
         steady_rows: The rows of every batch, if no shard ever ends or changes its batch size.
             That needs no header.
+        is_inline: Whether the step's own thread reads such batches.
     """
 
     among: Transport
     stages: Transport
     is_global: bool
     steady_rows: int | None = None
+    is_inline: bool = False
 
     def deal(self, source: tf.data.Iterator, use: Callable[[Batch], Any]) -> Any:
         """Calls `use` with the next part, if there is one. Returns whether there was."""
         if self.steady_rows is not None:
-            is_alone = self.stages.size == 1
-            data = (
-                batches.without_optionals(source.get_next())
-                if is_alone
-                else self._read(source)[1]()
-            )
+            if self.stages.size > 1:
+                data = self._read(source)[1]()
+            else:
+                data = internals.next_inline(source) if self.is_inline else source.get_next()
+                data = batches.without_optionals(data)
             use(Batch(data, tf.constant(float(self.steady_rows))))
             return tf.constant(True)
         present, part = self.peek(source)

@@ -82,6 +82,9 @@ class Feed:
                 labels = objective.with_shares(labels, mixed)
             return self._inputs(pixels, keys, training=True), labels
 
+        is_as_read = self._images.kind != "imagenet" and not any(
+            step.on_host or step.is_random for step in self._steps
+        )
         batches = streams.training(
             share.records,
             size,
@@ -90,9 +93,10 @@ class Feed:
             share.readers,
             start=done * size * share.readers,
             distort=not options.train_with_valid_preprocessing,
+            keyed=not is_as_read,
             **self._reading(),
         )
-        return batches.map(prepare)
+        return batches if is_as_read else batches.map(prepare)
 
     def validation(self, images: ImageSet, place: Any, size: int) -> tf.data.Dataset:
         rank, replicas = place.input_pipeline_id, place.num_input_pipelines

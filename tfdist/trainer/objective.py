@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfdist.flags import Config
 
 _CLOCK_SECONDS = 1024  # stamps wrap around, so that float32 resolves a tenth of a millisecond
+_PLACES = 5
 
 
 class Objective(keras.Loss):
@@ -39,14 +40,32 @@ class Objective(keras.Loss):
         return tf.nn.softmax_cross_entropy_with_logits(shares, logits)
 
     def metrics(self) -> list[keras.Metric]:
-        def top(k: int) -> Any:
-            return lambda targets, outputs: _is_among_first(k, _labels(targets), outputs)
+        latency = keras.metrics.MeanMetricWrapper(_age, name="latency", dtype="float32")
+        return [_Accuracy(), latency] if self._is_timed else [_Accuracy()]
 
-        measures = {"top1": top(1), "top5": top(5)} | ({"latency": _age} if self._is_timed else {})
-        return [
-            keras.metrics.MeanMetricWrapper(measure, name=name, dtype="float32")
-            for name, measure in measures.items()
-        ]
+
+class _Accuracy(keras.Metric):
+    """Top-1 and top-5 from one ranking. Ties go to the lower class, as in `argmax`."""
+
+    def __init__(self) -> None:
+        super().__init__(name="accuracy", dtype="float32")
+        # How often the label came first, second and so on, and the rows.
+        self._places = self.add_variable((_PLACES,), "zeros", name="places")
+        self._rows = self.add_variable((), "zeros", name="rows")
+
+    def update_state(
+        self, targets: tf.Tensor, outputs: tf.Tensor, sample_weight: Any = None
+    ) -> None:
+        places = min(_PLACES, outputs.shape[-1])
+        best, classes = tf.math.top_k(outputs, places)
+        hits = (classes == tf.expand_dims(_labels(targets), 1)) & tf.math.is_finite(best)
+        counts = tf.reduce_sum(tf.cast(hits, tf.float32), 0)
+        self._places.value.assign_add(tf.pad(counts, [[0, _PLACES - places]]))
+        self._rows.value.assign_add(tf.cast(tf.shape(hits)[0], tf.float32))
+
+    def result(self) -> dict[str, tf.Tensor]:
+        shares = tf.math.divide_no_nan(tf.cumsum(self._places), self._rows)
+        return {"top1": shares[0], "top5": shares[-1]}
 
 
 def with_shares(labels: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
@@ -61,16 +80,6 @@ def with_stamp(labels: tf.Tensor) -> tf.Tensor:
 
 def _labels(targets: tf.Tensor) -> tf.Tensor:
     return tf.cast(targets if targets.shape.rank == 1 else targets[:, 0], tf.int32)
-
-
-def _is_among_first(k: int, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    """Ties go to the lower class, as in `argmax`: equal outputs must not all count as right."""
-    own = tf.gather(outputs, labels, batch_dims=1)[:, None]
-    is_earlier = tf.range(outputs.shape[-1]) < labels[:, None]
-    ahead = tf.reduce_sum(
-        tf.cast(~tf.where(is_earlier, outputs < own, outputs <= own), tf.int32), 1
-    )
-    return tf.cast((ahead < k) & tf.math.is_finite(own[:, 0]), tf.float32)
 
 
 def _age(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -91,6 +91,14 @@ class Transport:
         sent = self._ring_bytes(flat)
         return _shaped_like(self._in_turn(lambda: self._allreduce(flat, op), sent), tensor)
 
+    def can_sum_unpacked(self, tensors: Sequence[tf.Tensor]) -> bool:
+        """Whether `sum_unpacked` takes these, which have static shapes."""
+        return False
+
+    def sum_unpacked(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The sums of a few tensors over the group, in one call that needs no buffer for them."""
+        raise NotImplementedError
+
     def largest(self, number: int) -> int:
         """Outside a graph, the largest of the members' numbers, such as a request to stop."""
         if self.size == 1:
@@ -259,9 +267,9 @@ class Transport:
         """In an op's name, this tells a profile what the op does, and in which group."""
         return f"{phase}_{zlib.crc32(str(self.members).encode())}"
 
-    def _ring_bytes(self, flat: tf.Tensor) -> Any:
+    def _ring_bytes(self, *tensors: tf.Tensor) -> Any:
         """This worker's share of the bytes of an all-reduce."""
-        total = 2 * (self.size - 1) * _byte_count(flat)
+        total = 2 * (self.size - 1) * sum(map(_byte_count, tensors))
         return (total + self.size - 1 - self.rank) // self.size
 
     def _gathered_bytes(self, counts: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist import internals
+
 
 class _Thread(threading.local):
     """Python forgets TensorFlow's threads after each call, which is half of what a call costs."""
@@ -31,7 +33,9 @@ def on_host(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: A
     def call(*arrays: np.ndarray) -> Any:
         if not _thread.is_known:
             _thread.introduce()
-        return function(*arrays)
+        results = function(*arrays)
+        return [np.asarray(result, order="C") for result in ([results] if is_one else results)]
 
-    results = tf.numpy_function(call, inputs, dtypes, name=function.__name__)
+    is_one = isinstance(dtypes, tf.DType)
+    results = internals.plain_call(call, inputs, tf.nest.flatten(dtypes), function.__name__)
     return tf.nest.pack_sequence_as(dtypes, tf.nest.flatten(results))

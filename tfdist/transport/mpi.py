@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import operator
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,29 @@ class MpiTransport(Transport):
 
         ticket = self._in_turn(lambda: on_host(begin, [flat], tf.int64), self._ring_bytes(flat))
         return Begun(ticket, result)
+
+    def can_sum_unpacked(self, tensors: Sequence[tf.Tensor]) -> bool:
+        sizes = [tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors]
+        return self.size > 1 and self._window is not None and self._window.can_show(sizes)
+
+    def sum_unpacked(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The graph adds the terms up itself, straight from the window, into memory of its own."""
+        assert self._window
+        what = " and ".join(_allreduce_of(t.shape.num_elements(), t.dtype, "sum") for t in tensors)
+        specs = [(tuple(tensor.shape), tensor.dtype.as_numpy_dtype) for tensor in tensors]
+        show = self._window.showing(specs, functools.partial(self._meet, what))
+
+        def add_up() -> list[tf.Tensor]:
+            with tf.device("CPU:0"):
+                dtypes = [tensor.dtype for tensor in tensors for _ in self.members]
+                terms = iter(on_host(show, tensors, dtypes))
+                each = [[next(terms) for _ in self.members] for _ in tensors]
+                return [functools.reduce(operator.add, terms) for terms in each]
+
+        totals = self._in_turn(add_up, self._ring_bytes(*tensors))
+        for total, tensor in zip(totals, tensors, strict=True):
+            total.set_shape(tensor.shape)
+        return totals
 
     def reduce_scatter(self, flat: tf.Tensor) -> tf.Tensor:
         if not (window := self._window):

@@ -23,23 +23,23 @@ def like(flat: np.ndarray) -> np.ndarray:
 def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     shapes = [number for array in arrays for number in (array.ndim, *array.shape)]
     parts = [np.array([len(shapes), *shapes], np.int64), *arrays]
-    message, start = np.empty(sum(_padded(part.nbytes) for part in parts), np.uint8), 0
+    message, start = np.empty(sum(padded(part.nbytes) for part in parts), np.uint8), 0
     for part in parts:
         message[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
-        start += _padded(part.nbytes)
+        start += padded(part.nbytes)
     return message
 
 
 def unpack(message: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
     words = message.view(np.int64)
     numbers = iter(words[1 : 1 + words[0]].tolist())
-    arrays, start = [], _padded(8 * (1 + int(words[0])))
+    arrays, start = [], padded(8 * (1 + int(words[0])))
     for dtype in dtypes:
         shape = [next(numbers) for _ in range(next(numbers))]
         arrays.append(np.ndarray(shape, dtype, message, start))
-        start += _padded(arrays[-1].nbytes)
+        start += padded(arrays[-1].nbytes)
     return arrays
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return size + -size % ALIGNMENT

@@ -4,8 +4,10 @@ MPI's own takes system calls to move the bytes, and several messages to agree on
 """
 
 import functools
+import itertools
+import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ import numpy as np
 from tfdist.transport import parcels
 
 #: A tensor goes through in pieces of this size, which stay in the cache.
-_SLOT_BYTES = 512 << 10
+_PIECE_BYTES = 512 << 10
+_SLOT_BYTES = 1 << 20
 #: From this size on, each of more than two workers reduces a share of a piece, not all of it.
 _SHARING_BYTES = 32 << 10
 _LINE_BYTES = 128  # no two workers write to one line of the cache
@@ -71,11 +74,41 @@ class Window:
             self._fence()
         return is_same
 
+    def can_show(self, sizes: Sequence[int]) -> bool:
+        """Whether arrays of so many bytes are few enough for each member to read all others'."""
+        return sum(map(parcels.padded, sizes)) * (self._size - 1) <= _SLOT_BYTES
+
+    def showing(
+        self, specs: Sequence[tuple[Any, Any]], meet: Callable[[], None]
+    ) -> Callable[..., list[np.ndarray]]:
+        """The function that takes arrays of these shapes and dtypes, and returns every member's.
+
+        What it returns lies in the slots, so it must have been read before the next call of any
+        kind. Each array's are together, in rank order.
+        """
+        sizes = (
+            parcels.padded(math.prod(shape) * np.dtype(kind).itemsize) for shape, kind in specs
+        )
+        places = list(zip(specs, itertools.accumulate(sizes, initial=0), strict=False))
+        sides = [
+            [np.ndarray(*spec, memory, slot + at) for spec, at in places for memory in self._memory]
+            for slot in (_LINE_BYTES, _LINE_BYTES + _SLOT_BYTES)
+        ]
+
+        def allreduce(*mine: np.ndarray) -> list[np.ndarray]:
+            shown = sides[(self._turn + 1) % 2]
+            for place, array in zip(shown[self._rank :: self._size], mine, strict=True):
+                place[...] = array
+            meet()
+            return shown
+
+        return allreduce
+
     @np.errstate(all="ignore")
     def allreduce(self, mine: np.ndarray, op: str, meet: Callable[[], None]) -> np.ndarray:
         """Members are reduced in rank order, so all get the same bits, run after run."""
         total = parcels.like(mine)
-        length = _SLOT_BYTES // mine.itemsize
+        length = _PIECE_BYTES // mine.itemsize
         for start in range(0, mine.size or 1, length):
             piece, result = mine[start : start + length], total[start : start + length]
             slots = self._next_slots(piece)
@@ -97,7 +130,7 @@ class Window:
     def reduce_scatter(self, mine: np.ndarray, meet: Callable[[], None]) -> np.ndarray:
         """For member i, the sum of the i-th of equal pieces."""
         rows, rank = mine.reshape(self._size, -1), self._rank
-        total, length = parcels.like(rows[0]), max(1, _SLOT_BYTES // mine.itemsize // self._size)
+        total, length = parcels.like(rows[0]), max(1, _PIECE_BYTES // mine.itemsize // self._size)
         for start in range(0, total.size, length):
             columns = rows[:, start : start + length]
             slots = [slot.reshape(columns.shape) for slot in self._next_slots(columns)]
