@@ -1,15 +1,32 @@
 """Whether the trainer's input keeps up with a network, and what more records cost in memory."""
 
 import argparse
+import csv
 import functools
+import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import harness, runs
+from benchmarks import harness
 from tests.support import files
 
 UPDATES, RECORDS = 200, 2000
+
+
+def images_per_second(flags: Sequence[object], warmup: int, updates: int) -> float:
+    """The trainer's `updates` updates after `warmup` that are not timed."""
+    length = f"--iterations {warmup + updates} --log-freq {min(warmup, 50)} --no-validation"
+    with tempfile.TemporaryDirectory() as run:
+        words = [*flags, *length.split(), "--ckpts-per-epoch", 0, "--logs-path", run]
+        harness.run([sys.executable, "-m", "tfdist.train", *words])
+        arguments = json.loads(Path(run, "arguments.json").read_text())
+        with open(Path(run, "training.csv")) as file:
+            times = {
+                int(row["iteration"]): float(row["total_time"]) for row in csv.DictReader(file)
+            }
+    return updates * arguments["total_batch_size"] / (times[warmup + updates] - times[warmup])
 
 
 def speed(folder: Path, rounds: int) -> list[str]:
@@ -17,7 +34,7 @@ def speed(folder: Path, rounds: int) -> list[str]:
     flags += ["--data-dir", files.write_cifar(folder, 50_000, 10)]
 
     def timed(*more: str) -> float:
-        return runs.images_per_second([*flags, *more], UPDATES // 5, UPDATES)
+        return images_per_second([*flags, *more], UPDATES // 5, UPDATES)
 
     contestants = {"files": timed, "synthetic": functools.partial(timed, "--synthetic-data")}
     ours, limit = harness.medians(contestants, rounds).values()

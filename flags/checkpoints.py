@@ -4,14 +4,21 @@ import dataclasses
 
 from tfdist.flags.option import FRACTION, SWITCH, TEXT, When, list_of, option, unless, whole
 
-_WRITTEN = When("with checkpoints", lambda v: v["ckpts_per_epoch"] > 0)
+_WRITTEN = When(
+    "with checkpoints",
+    lambda v: (
+        v["ckpts_per_epoch"] and (not v["no_logs"] or v["weight_avg_N"] or v["weight_avg_exp"])
+    ),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoints:
     """Checkpoints"""
 
-    ckpts_per_epoch: int = option(whole(0), 1, "The checkpoints in each epoch. 0 writes none.")
+    ckpts_per_epoch: int = option(
+        whole(0), 1, "The checkpoints in each epoch. With 0, only a pre-emption writes one."
+    )
     epochs_per_ckpt: int = option(whole(0), 0, "Above 0, one checkpoint in this many epochs.")
     ckpt_epochs_offset: int = option(
         whole(0), 0, "The epoch at which periodic checkpoints begin.", when=_WRITTEN

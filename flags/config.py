@@ -113,6 +113,8 @@ def resolve(
         notices.append(
             "No data set was named, so this run uses the embedded digits; see --dataset."
         )
+    if "epochs" in typed and "iterations" in given.keys() - typed.keys():
+        notices.append("The configuration's iterations decide the length, and not --epochs.")
     notices += values.notices(fresh, typed)
     if problem := next(checks.problems(values), None):
         raise UsageError(problem)

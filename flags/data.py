@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 from tfdist import data
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags.model import EFFICIENTNET_SIDES
 from tfdist.flags.option import (
     FRACTION,
@@ -34,6 +34,7 @@ _DATASET = Kind(
     ),
 )
 _ON_LARGE_IMAGES = When("to images of more than 64 pixels a side", on_large_images)
+_AUGMENTED = When("to sets that are augmented", lambda v: v["kind"] != "plain")
 _REAL = unless("generated_data", "synthetic_data")
 _MIXING = When(
     "with --mixup-alpha or --cutmix-lambda, but not to small images under --eight-bit-io",
@@ -45,7 +46,7 @@ _MIXING = When(
 
 
 def describe(values: Values, image_size: int | None) -> data.Description:
-    folder = Path(values["data_dir"]).expanduser() if values["data_dir"] else None
+    folder = user_path(values["data_dir"]) if values["data_dir"] else None
     percentage = values["dataset_percentage_to_use"]
     return data.describe(values["dataset"], folder, image_size=image_size, percentage=percentage)
 
@@ -56,7 +57,7 @@ def _dataset(values: Values) -> str:
     folder = values.get("given_data_dir")
     if folder is None:
         return data.guess(os.environ.get("DATA_DIR") or "") or "digits"
-    if not Path(folder).expanduser().exists():
+    if not user_path(folder).exists():
         raise UsageError(f"The data folder {folder!r} does not exist. Check --data-dir.")
     if name := data.guess(folder):
         return name
@@ -130,7 +131,10 @@ class Preprocessing:
     """Preprocessing"""
 
     train_with_valid_preprocessing: bool = option(
-        SWITCH, False, "Training images are prepared as for validation: no random crop or flip."
+        SWITCH,
+        False,
+        "Training images are prepared as for validation: no random crop or flip.",
+        when=_AUGMENTED,
     )
     normalise_input: bool = option(
         SWITCH,
@@ -143,7 +147,7 @@ class Preprocessing:
         False,
         "Batches leave the input pipeline as bytes, and are normalised on the device.",
         aliases=("eight_bit",),
-        when=When("to sets that are augmented", lambda v: v["kind"] != "plain"),
+        when=_AUGMENTED,
     )
     fused_preprocessing: bool = option(
         SWITCH,

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags import helptext, parser, saved
 from tfdist.flags.checkpoints import Checkpoints
 from tfdist.flags.commands import Evaluate
 from tfdist.flags.config import OPTIONS, TOPICS, Config, resolve
+from tfdist.flags.exchange import Algorithm, Compression, Groups
+from tfdist.flags.optimiser import Optimiser
 from tfdist.flags.option import filled, options_of, spelt
 from tfdist.flags.schedule import Schedule
 from tfdist.flags.values import Resolved
@@ -32,6 +36,14 @@ _UNSPLIT = {
     "split_by_class": False,
     "data_slice_idx": (),
 }
+_TRAINING = Optimiser, Schedule, Pipeline, Algorithm, Compression, Groups, Checkpoints
+_IDLE = {
+    *_UNSPLIT,
+    *(name for topic in _TRAINING for name in options_of(topic)),
+    *("epochs", "iterations", "eval_every", "gradient_accumulation_count", "loss_scaling"),
+    *("logs_per_epoch", "log_freq", "profile", "train_with_valid_preprocessing"),
+    *("shard_optimizer", "syncs_per_epoch", "epochs_per_sync"),
+} - {"loss", "label_smoothing"}
 _OF_THAT_RUN = {"replicas": 1, "wandb": False, "log_all_instances": False}
 
 
@@ -49,7 +61,7 @@ def parse(
     typed = parser.read(argv, OPTIONS)
     if typed.get("restore_path") is None:
         return resolve(typed, launched)
-    run = Path(typed["restore_path"]).expanduser()
+    run = user_path(typed["restore_path"])
     return resolve(typed, launched, read(run, typed) if read else saved.record(run))
 
 
@@ -62,10 +74,9 @@ def parse_evaluate(argv: Sequence[str], launched: int | None = None) -> tuple[Co
     run = run_of(typed["restore_path"]) if "restore_path" in typed else None
     fixed = {n: v for n, v in _OF_THAT_RUN.items() if run and n not in typed} | _UNSPLIT
     config = resolve(typed, launched, saved.record(run) if run else None, fixed)
-    idle = [
-        n for topic in (Schedule, Pipeline, Checkpoints) for n in options_of(topic) if n in typed
-    ]
-    notices = [f"{spelt(name)} has no effect on evaluation." for name in idle]
+    for name in {"dry_run", "compile_only", "dataset_benchmark"} & typed.keys():
+        raise UsageError(f"{spelt(name)} is only for tfdist.train. Remove it.")
+    notices = [f"{spelt(name)} has no effect on evaluation." for name in typed if name in _IDLE]
     return config.changed(*notices), extra
 
 
@@ -79,6 +90,6 @@ def parse_only(argv: Sequence[str], topic: type[T]) -> tuple[T, list[str]]:
 
 def run_of(path: str) -> Path | None:
     """The run directory that is, or holds, a checkpoint's path."""
-    here = Path(path).expanduser().absolute()
+    here = user_path(path).absolute()
     candidates = [here] if here.is_dir() else here.parents[:2]
     return next((folder for folder in candidates if (folder / saved.FIRST).exists()), None)

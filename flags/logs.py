@@ -53,7 +53,7 @@ class Logs:
         False,
         "Times the ops of 20 updates after the first 10. Prints each worker's time in input, "
         "compute, exchange and waiting, and writes trace.json for Perfetto. It limits "
-        "--batches-per-step to 10.",
+        "--batches-per-step to about 10.",
     )
     mlperf_logging: bool = option(
         SWITCH,

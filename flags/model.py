@@ -143,6 +143,7 @@ class Model:
         ),
         "Group norm and pooled batch norm take the variance in two passes. Plain batch norm's "
         "fused kernel is the same either way.",
+        when=_NORMED,
     )
     group_dim: int = option(
         whole(1),

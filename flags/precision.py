@@ -17,7 +17,7 @@ class Precision:
         choice("32.32", "16.32", "bf16.32", "16.16"),
         None,
         "The format of the arithmetic, then that of the weights. Unset, it is 32.32 on a CPU and "
-        "16.32 on a GPU.",
+        "16.32 on a GPU. The layers of a .keras file keep their own.",
     )
     loss_scaling: float | str = option(
         either("dynamic", number("a number of at least 1", lambda x: 1 <= x <= 2.0**126)),
@@ -39,7 +39,8 @@ class Precision:
     saturate_on_overflow: bool = option(
         SWITCH,
         False,
-        "Clamps gradients and updated float16 weights to 65504 in magnitude.",
+        "Clamps gradients and updated float16 weights to 65504 in magnitude. Only NaN then counts "
+        "as an overflow.",
         when=_HALF_ARITHMETIC,
     )
     enable_half_partials: bool = option(

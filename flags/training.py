@@ -89,7 +89,9 @@ class Training:
         ),
     )
     batches_per_step: int = option(
-        whole(1), 1000, "The most updates in one call of the graph, adjusted to fit the logging."
+        whole(1),
+        1000,
+        "About how many updates one call of the graph makes: it is fitted to the logging.",
     )
     compile_only: bool = option(
         SWITCH, False, "Builds the training graph, reports the time that took, and trains nothing."

@@ -44,6 +44,7 @@ class Workers:
         False,
         "Each replica keeps and updates only its share of the optimizer's state (ZeRO-1). It "
         "changes no result.",
+        aliases=("shard_optimiser",),
     )
     timeout: float = option(
         POSITIVE,
@@ -75,7 +76,8 @@ class Pipeline:
     pipeline_splits: tuple[str, ...] = option(
         list_of(TEXT),
         (),
-        "The units that start a piece, in network order, or auto to balance the pieces by cost.",
+        "The units that start a piece, in network order, or auto to balance the pieces by cost. "
+        "Several need --pipeline.",
         when=When(
             "with --pipeline or --enable-recomputation",
             lambda v: v["pipeline"] or v["enable_recomputation"],

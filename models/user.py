@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.models.normalise import Normalise
 
 _USE_A_FUNCTION = "Build the model in a function, and name that as package.module:function."
@@ -27,7 +28,7 @@ def load_user_model(spec: str, shape: Sequence[int], classes: int) -> keras.Mode
     """
     shape = tuple(shape)
     if spec.endswith(".keras"):
-        model = _from_file(Path(spec).expanduser())
+        model = _from_file(user_path(spec))
     elif re.fullmatch(r"\w+(\.\w+)*:\w+", spec):
         model = _from_function(spec, shape, classes)
     else:

@@ -95,7 +95,9 @@ class IdxTest(workers.TestCase):
     def test_digits(self):
         digits = data.load("digits")
         self.assertEqual((len(digits.train), len(digits.validation)), (1437, 360))
-        self.assertEqual((digits.image_shape, digits.train.images.max()), ((8, 8, 1), digits.white))
+        self.assertEqual(
+            (digits.description.shape, digits.train.images.max()), ((8, 8, 1), digits.white)
+        )
         self.assertAllEqual(digits.validation.labels[:4], [0, 5, 0, 5])
         self.assertEqual(digits.description, data.describe("digits"))
         half = data.load("digits", percentage=50, cache=False)

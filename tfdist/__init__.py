@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfdist import callbacks, collectives, compression, optimizers, pipeline
+    from tfdist import callbacks, collectives, compression, errors, models, optimizers, pipeline
     from tfdist.loop import fit
     from tfdist.strategies import DataParallelStrategy, HierarchicalStrategy, PipelineStrategy
 
@@ -20,7 +20,9 @@ __all__ = [
     "callbacks",
     "collectives",
     "compression",
+    "errors",
     "fit",
+    "models",
     "optimizers",
     "pipeline",
 ]

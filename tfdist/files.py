@@ -11,12 +11,25 @@ from pathlib import Path
 from tfdist.errors import UsageError
 
 MAX_TEXT_BYTES = 1 << 20
+MAX_NAME_BYTES, MAX_PATH_BYTES = 240, 3000  # the system's limits, less room for what we append
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A path as a user gave it. `~` is a home folder, if there is one of that name."""
+    path = Path(os.path.expanduser(text))
+    names = [len(os.fsencode(name)) for name in path.parts]
+    if max(names, default=0) > MAX_NAME_BYTES or sum(names) + len(names) > MAX_PATH_BYTES:
+        raise UsageError(
+            f"The path {str(path)[:40]!r}... is too long. A name may have {MAX_NAME_BYTES} bytes, "
+            f"and a whole path {MAX_PATH_BYTES:,}."
+        )
+    return path
 
 
 def read_text(path: str, what: str) -> str:
     """A small text file, as editors on any system save it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path!r}: {error.strerror}.") from None

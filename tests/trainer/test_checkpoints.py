@@ -1,5 +1,6 @@
 """Checkpoints, resuming, averages, and the commands that work on a finished run."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import numpy as np
 
 from tests.trainer.offline_wandb import OFFLINE, sent
 from tests.trainer.support import TestCase, arguments, rows, shows, weights
+from tfdist import data
 from tfdist.checkpoint import file
 from tfdist.trainer.job import Job
 from tfdist.trainer.reports.run_directory import RunDirectory
@@ -87,11 +89,30 @@ class FinishedRunTest(TestCase):
         self.assertIn("global batch of 200", self.command("train", f"{line} --batch-size 50", 2))
         self.assertIn("21 updates already", self.command("train", f"{line} --epochs 2", 2))
         self.assertIn("of another model", self.command("train", f"{line} --model mlp", 2))
+        self.assertIn("was RMSprop", self.command("train", f"{line} --optimiser LARS", 2))
+        other = "--dataset mnist --generated-data --image-size 28"
+        self.assertIn("was digits", self.command("train", f"{line} {other}", 2))
         holder = RunDirectory(self.run_, arguments(self.run_), resumed_at=21)
         self.assertIn("Another job is writing", self.command("train", line, 2))
         holder.close(failed=False)
         (self.run_ / "arguments_restore.json").write_text(json.dumps({"format_version": 2}))
         self.assertIn("Upgrade tfdist", self.command("train", line, 2))
+
+    def test_only_compiling_a_run_leaves_it_as_it_is(self):
+        def contents():
+            return {path: path.read_bytes() for path in self.run_.rglob("*") if path.is_file()}
+
+        before = contents()
+        self.command("train", f"--restore-path {self.run_} --compile-only")
+        self.assertIn("another run", self.command("train", f"--logs-path {self.run_}", 2))
+        self.assertEqual(contents(), before)
+
+    def test_another_seed_must_not_hold_out_what_was_trained_on(self):
+        images = dataclasses.replace(data.load("digits", None), is_split_by_seed=True)
+        with mock.patch.object(data, "load", return_value=images):
+            for name in ("train", "evaluate"):
+                error = self.command(name, f"--restore-path {self.run_} --seed 5", 2)
+                self.assertIn("Remove --seed", error)
 
     @shows("init_path", "variable_filter")
     def test_a_new_run_from_given_weights_trains_only_what_the_filter_names(self):

@@ -10,7 +10,7 @@ from tests.trainer.support import TestCase, parse, shows
 from tfdist import cluster
 from tfdist.errors import UsageError
 from tfdist.trainer import devices
-from tfdist.trainer.commands import shell
+from tfdist.trainer.commands import workers
 
 
 class DevicesTest(TestCase):
@@ -56,12 +56,12 @@ class DevicesTest(TestCase):
     def test_distributed_takes_its_place_from_tf_config_and_open_mpi(self):
         config = parse("--distributed")
         with self.assertRaisesRegex(UsageError, "needs a cluster in TF_CONFIG"):
-            shell.start_workers("train", [], config)
+            workers.start("train", [], config)
         jobs = {"worker": ["localhost:1", "localhost:2"]}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": {"type": "worker"}})
         os.environ["OMPI_COMM_WORLD_RANK"] = "1"
-        self.assertIsNone(shell.start_workers("train", [], config))
-        self.assertEqual((cluster.detect().rank, shell.launched()), (1, 2))
+        self.assertIsNone(workers.start("train", [], config))
+        self.assertEqual((cluster.detect().rank, workers.launched()), (1, 2))
         os.environ[cluster.LAUNCHED] = "1"
         with self.assertRaisesRegex(UsageError, "Remove --distributed"):
-            shell.start_workers("train", [], config)
+            workers.start("train", [], config)

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 from tests.support import files
 from tests.trainer.support import TestCase, parse, shows
 from tfdist.data import streams
-from tfdist.trainer import feed
+from tfdist.trainer import dataset, feed
 from tfdist.trainer.commands import shell
 from tfdist.trainer.slices import Share
 
@@ -28,7 +28,7 @@ class FeedTest(TestCase):
         if not (self.folder / kind).exists():
             write(self.folder / kind)
         config = parse(f"{naming} --data-dir {self.folder / kind} --batch-size 4 {line}")
-        self.images = shell.load(config)
+        self.images = dataset.load(config)
         *plane, channels = self.images.description.shape
         image = keras.Input((*plane, channels + config.preprocessing.fused_preprocessing))
         self.feed = feed.Feed(config, self.images.description, keras.Model(image, image * 1))
@@ -113,7 +113,7 @@ class FeedTest(TestCase):
         expected = self.fed("imagenet")
         with (
             mock.patch.object(streams, "training", wraps=streams.training) as training,
-            mock.patch.object(shell.data, "load", wraps=shell.data.load) as load,
+            mock.patch.object(dataset.data, "load", wraps=dataset.data.load) as load,
         ):
             got = self.fed(
                 "imagenet", "--standard-imagenet --pipeline-num-parallel 1 --no-dataset-cache"

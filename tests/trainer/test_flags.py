@@ -73,6 +73,12 @@ class ParserTest(workers.TestCase):
         ("--no-validation maybe", "true or false"),
         ("--data-dir pictures", "does not exist"),
         ("--data-dir /dev/null", "Add --dataset"),
+        ("--data-dir ~no-such-user", "does not exist"),
+        ("--restore-path ~no-such-user", "does not exist"),
+        ("--flagfile ~no-such-user", "Cannot read"),
+        (f"--data-dir {'x' * 300}", "is too long"),
+        (f"--restore-path {'x/' * 3000}", "is too long"),
+        ("--saturate-on-overflow --loss-scaling dynamic", "finds its level by overflowing"),
         ("--epochs 1 2", "'2' follows no flag"),
         ("--flagfile missing", "Cannot read the flag file 'missing'"),
     )
@@ -124,11 +130,20 @@ class ParserTest(workers.TestCase):
         ("--dataset imagenet --eight-bit-io", "--hostside-norm"),
         ("--dataset cifar-10 --generated-data", "--mixup-alpha 1"),
         ("--dataset cifar-10 --synthetic-data", "--latency"),
+        ("--dataset mnist", "--train-with-valid-preprocessing"),
+        ("--dataset mnist --model lenet", "--stable-norm"),
+        ("--dataset mnist --no-logs", "--keep-ckpts 2"),
     )
     def test_an_option_that_another_cancels(self, line, cancelled):
         config = parse(f"{line} {cancelled}")
         self.assertEqual(config.values(), parse(line).values())
         self.assertStartsWith(config.notices[0], f"{cancelled.split()[0]} has no effect")
+
+    def test_evaluation_says_what_it_has_no_use_for(self):
+        config, _ = flags.parse_evaluate(["--dataset=mnist", "--epochs=3", "--optimiser=adam"])
+        self.assertEqual([line.split()[0] for line in config.notices], ["--epochs", "--optimiser"])
+        with self.assertRaisesRegex(UsageError, "--dry-run is only for tfdist.train"):
+            flags.parse_evaluate(["--dry-run"])
 
     def test_a_launcher_decides_the_replicas(self):
         line = ["--replicas", "5", "--shards", "2", "--pipeline", "--dataset", "digits"]

@@ -9,9 +9,9 @@ from absl.testing import parameterized
 
 from tests.trainer.support import TestCase, parse, shows
 from tfdist.optimizers import LARS
-from tfdist.trainer import objective, optimisers
-from tfdist.trainer.optimisers import halves
+from tfdist.trainer import objective, update
 from tfdist.trainer.plan import Plan
+from tfdist.trainer.update import halves
 
 GRADIENTS = np.array([[0.5, 1], [-1, 2], [0.25, 0]], "float32")
 LARS_LINE = "--lars-eeta 0.3 --lars-epsilon 0.2 --lars-weight-decay 0.05 --lars-skip-list ia"
@@ -19,7 +19,7 @@ LARS_LINE = "--lars-eeta 0.3 --lars-epsilon 0.2 --lars-weight-decay 0.05 --lars-
 
 def optimizer(line, rate=1.0, large_images=False):
     config = parse(f"--loss-scaling 1 {line}")
-    return optimisers.build(config, Plan.of(config, 1000), rate, large_images, seed=0)
+    return update.build(config, Plan.of(config, 1000), rate, large_images, seed=0)
 
 
 def updated(line, start, gradients, dtype="float16", name="kernel", **options):

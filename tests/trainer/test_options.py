@@ -16,8 +16,7 @@ from tfdist.flags.model import DEPTHS, EFFICIENTNET_SIDES
 from tfdist.flags.option import options_of
 from tfdist.models.efficientnet import SIZES
 from tfdist.models.resnet import BASIC, BOTTLENECK
-from tfdist.trainer import network
-from tfdist.trainer.commands import shell
+from tfdist.trainer import dataset, network
 from tfdist.trainer.plan import Plan
 
 NOTICES = (
@@ -33,14 +32,14 @@ NOTICES = (
 @functools.cache
 def plan(line):
     config = parse(line)
-    return Plan.of(config, shell.describe(config).train_size)
+    return Plan.of(config, dataset.describe(config).train_size)
 
 
 @functools.cache
 def layers(line):
     config = parse(f"--precision 32.32 {line}")
     with keras.StatelessScope(initialize_variables=False):  # no weights are needed
-        model = network.build(config, shell.describe(config))
+        model = network.build(config, dataset.describe(config))
     configs = [layer.get_config() | {"name": None} for layer in model.layers]
     return re.sub(r"'shared_object_id': \d+", "", repr(configs)), [
         v.trainable for v in model.weights

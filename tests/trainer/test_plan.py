@@ -46,12 +46,25 @@ class PlanTest(TestCase):
 
     @parameterized.parameters(
         ("--epochs 0.001", "less than one global"),
+        ("--warmup-epochs 1e308", "up to 2,147,483,647 updates"),
+        ("--epochs 1e9", "up to 2,147,483,647 updates"),
         ("--batch-size 1001", "more than the 1,000"),
         ("--optimiser RMSprop --rmsprop-base-decay-exp -2", "give --rmsprop-decay"),
     )
     def test_a_run_that_cannot_be(self, line, message):
         with self.assertRaisesRegex(UsageError, message):
             Plan.of(parse(line), 1000)
+
+    @parameterized.parameters(
+        ("--epochs 6", "^$"),
+        ("--epochs 5", "^The warm-up of 5 epochs takes the whole run"),
+        ("--ckpts-per-epoch 4", "^A checkpoint .* 100 updates, not 25"),
+        ("--syncs-per-epoch 4", "^A sync .* 100 updates, not 25"),
+        ("--ckpts-per-epoch 4 --batches-per-step 25", "^$"),
+    )
+    def test_notices(self, line, pattern):
+        config = parse(f"--batch-size 10 {line}")
+        self.assertRegex(" ".join(Plan.of(config, 1000).notices(config)), pattern)
 
     @shows("lr_schedule", "learning_rate_decay", "learning_rate_schedule", "lr_decay_rate")
     @shows("lr_drops", "poly_lr_decay_power", "poly_lr_end_ratio", "abs_end_learning_rate")

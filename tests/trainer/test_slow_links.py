@@ -112,12 +112,23 @@ class OptionsTest(TestCase):
             self.assertAllEqual(
                 labels("--split-by-class", replica), np.repeat([0, 1], 10) + 2 * replica
             )
-        self.assertEqual(set(labels("--split-by-class --data-slice-idx 3", 0)), {6, 7})
+        self.assertEqual(set(labels("--split-by-class --data-slice-idx 3 0 1 2 4", 0)), {6, 7})
         self.assertAllEqual(labels("--data-slice-idx 4 3 2 1 0", 1, 10), [6, 7])
         self.assertEqual(sum(len(labels("--split-by-class", i, 103)) for i in range(5)), 103)
 
 
 class RunTest(TestCase):
+    @workers.on(2)
+    def test_workers_that_are_each_told_their_own_slice(self):
+        def gathered(line):
+            config = parse(f"--replicas 2 {line}")
+            return slices.gathered(config, self.strategy).hierarchy.data_slice_idx
+
+        self.assertEqual(gathered(f"--data-slice-idx {1 - self.rank}"), (1, 0))
+        for line in ("--data-slice-idx 1", "--data-slice-idx 1" * self.rank):
+            with self.assertRaisesRegex(UsageError, "Give each its own"):
+                gathered(line)
+
     @shows("repeat_batch")
     @workers.extra_test
     @workers.on(2)

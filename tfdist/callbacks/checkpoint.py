@@ -11,6 +11,7 @@ from tfdist import files
 from tfdist.checkpoint import file, folder, state
 from tfdist.checkpoint.saving import Saving
 from tfdist.errors import UsageError, require_count
+from tfdist.files import user_path
 from tfdist.launch.output import say
 from tfdist.strategies import agreement
 from tfdist.strategies.adoption import adoption_in_training
@@ -47,7 +48,7 @@ class Checkpoint(keras.callbacks.Callback):
         super().__init__()
         if "://" in os.fspath(directory):
             raise UsageError(f"`directory` must be a mounted folder, not {directory!r}.")
-        self._directory, self._replay = Path(directory).expanduser(), bool(replay)
+        self._directory, self._replay = user_path(directory), bool(replay)
         self._every = None if every is None else require_count("every", every)
         self._keep = None if keep is None else require_count("keep", keep)
 

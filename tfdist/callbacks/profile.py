@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfdist import files, internals
 from tfdist.callbacks import timeline
 from tfdist.errors import UsageError, require_count
+from tfdist.files import user_path
 from tfdist.strategies import agreement
 from tfdist.strategies.adoption import adoption_in_training
 
@@ -42,7 +43,7 @@ class Profile(keras.callbacks.Callback):
         self, path: str | os.PathLike[str] | None = None, updates: int = 20, *, skip: int = 10
     ) -> None:
         super().__init__()
-        self._path = None if path is None else Path(path).expanduser()
+        self._path = None if path is None else user_path(path)
         self._updates, self._skip = require_count("updates", updates), require_count("skip", skip)
         self.times: list[dict[str, float]] = []
 

@@ -6,6 +6,13 @@ each member, and nothing is pickled.
     manifest.json           format, iteration, notes, and the names and dtypes of the weights
     weights/<index>.npy     the model's weights, in order; bfloat16 as its 16 bits
     state/<key>.npy         what else a resume needs: the optimizer's variables and random states
+
+The notes are those of whoever wrote the file:
+
+    the Checkpoint callback    position: a `strategies.course.Position`; is_in_epoch: whether the
+                               callbacks have seen that epoch begin
+    the trainer                progress: the totals that its logs go on from; is_planned: false if
+                               a pre-emption asked for it, and then averages leave it out
 """
 
 import contextlib

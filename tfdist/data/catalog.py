@@ -14,6 +14,7 @@ from tfdist.data.description import IMAGENET_SIDE, Description
 from tfdist.data.records import Records
 from tfdist.data.sets import ImageSet, share
 from tfdist.errors import UsageError, require_count
+from tfdist.files import user_path
 
 MAX_IMAGE_SIZE = 4096
 
@@ -47,7 +48,7 @@ def guess(folder_text: str) -> str | None:
     clues = (clue[1:] for clue in _CLUES if re.search(clue[0], folder_text.lower()))
     name, holds_set = next(clues, (None, None))
     try:
-        folder = Path(folder_text).expanduser()
+        folder = user_path(folder_text)
         if folders.holds_set(folder) and not (holds_set and holds_set(folder)):
             return "folder"
     except (UsageError, OSError, RuntimeError):

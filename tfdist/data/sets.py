@@ -24,6 +24,7 @@ class ImageSet:
     train: Records | Stored
     validation: Records | Stored
     notices: tuple[str, ...] = ()
+    is_split_by_seed: bool = False
 
     def __post_init__(self) -> None:
         real = self.description.with_sizes(len(self.train), len(self.validation))
@@ -32,10 +33,6 @@ class ImageSet:
     @property
     def classes(self) -> int:
         return self.description.classes
-
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return self.description.shape
 
     @property
     def white(self) -> int:
@@ -81,7 +78,7 @@ def hold_out(
         f"{len(records):,} images are held out, chosen by seed {seed}."
     )
     train, validation = (records.take(np.flatnonzero(mask)) for mask in (~held, held))
-    return ImageSet(description, train, validation, (notice,))
+    return ImageSet(description, train, validation, (notice,), is_split_by_seed=True)
 
 
 def generated(description: Description, seed: int) -> ImageSet:

@@ -21,6 +21,7 @@ from tfdist.data import pictures, sets, tfrecord
 from tfdist.data.description import Description, shape_and_kind, typical
 from tfdist.data.stored import Stored, blame
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 
 _SILENCE_SECONDS = 60  # after which a download counts as stuck
 _TURN_SECONDS = 3600  # for another worker to finish preparing the set
@@ -70,7 +71,7 @@ def read_set(
 
 
 def _home(folder: Path | None) -> Path:
-    default = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+    default = user_path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets"))
     return (folder or default).absolute()
 
 

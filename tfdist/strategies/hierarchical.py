@@ -74,11 +74,6 @@ class HierarchicalStrategy(DataParallelStrategy):
         self.tiers = hierarchy.Tiers(self.transport, group_size, bool(relay))
 
     @property
-    def group_ranks(self) -> tuple[int, ...]:
-        """The ranks of this worker's group."""
-        return self.tiers.group.members
-
-    @property
     def bytes_sent_between_groups(self) -> int:
         """The part of `bytes_sent` that this worker has sent to other groups in training."""
         return self.tiers.leaders.bytes_metered if self.tiers.leaders else 0

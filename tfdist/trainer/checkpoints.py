@@ -62,7 +62,7 @@ def averages(job: Job, place: Path | None) -> Iterator[Average]:
     found = folder.numbered(place) if place else {}
     paths = {n: path for n, path in found.items() if 0 < n <= plan.total_iterations}
     if options.weight_avg_N or options.weight_avg_exp:  # a pre-emption must not change them
-        paths = {n: path for n, path in paths.items() if file.notes(path)["is_planned"]}
+        paths = {n: path for n, path in paths.items() if file.notes(path).get("is_planned")}
 
     def tenths(iteration: int) -> int:
         return round(10 * round(plan.epoch(iteration), 1))

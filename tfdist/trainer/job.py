@@ -14,7 +14,7 @@ from tfdist.data import ImageSet
 from tfdist.flags import Config
 from tfdist.flags.option import spelt
 from tfdist.strategies import agreement
-from tfdist.trainer import feed, network, objective, optimisers, slices
+from tfdist.trainer import feed, network, objective, slices, update
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.schedules import LearningRate
@@ -50,6 +50,7 @@ class Job:
         agreement.require_same(
             self.strategy.transport, "the options", _shared_facts(config, images)
         )
+        self.config = slices.gathered(config, self.strategy)
         self.seed = self.from_chief("the seed", secrets.randbits(31) if seed is None else seed)
         if config.training.seed is not None:
             keras.utils.set_random_seed(config.training.seed)
@@ -65,9 +66,7 @@ class Job:
             )
             self.model = self.feed.trained_model(sample)
             self.model.compile(
-                optimisers.build(
-                    config, plan, self.rate, description.kind == "imagenet", self.seed
-                ),
+                update.build(config, plan, self.rate, description.kind == "imagenet", self.seed),
                 self.objective,
                 metrics=self.objective.metrics(),
                 jit_compile=False,

@@ -11,7 +11,7 @@ from tfdist.data import Description
 from tfdist.errors import UsageError
 from tfdist.flags import Config
 from tfdist.flags.model import BUILT_IN
-from tfdist.trainer.optimisers.base import matches
+from tfdist.trainer.update.base import matches
 
 _POLICIES = {
     "32.32": "float32",

@@ -7,6 +7,8 @@ from fractions import Fraction
 from tfdist.errors import UsageError
 from tfdist.flags import Config
 
+_MOST_UPDATES = 2**31 - 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -52,6 +54,11 @@ class Plan:
             else Fraction(total * batch, uses * train_size)
         )
         warmup = total * exact(schedule.warmup_epochs) / epochs
+        if total > _MOST_UPDATES or warmup > _MOST_UPDATES:
+            raise UsageError(
+                f"A run, and its warm-up, may have up to {_MOST_UPDATES:,} updates. Check --epochs "
+                "and --warmup-epochs."
+            )
         saves, workers = config.checkpoints, config.workers
         rate = schedule.abs_learning_rate
         per_log = logs.log_freq if training.iterations else max(1, per_epoch // logs.logs_per_epoch)
@@ -84,6 +91,25 @@ class Plan:
             rmsprop_retention=_retention(config, batch),
             iterations_per_batch=uses,
         )
+
+    def notices(self, config: Config) -> list[str]:
+        """Where the run will hardly be what its options suggest."""
+        lines = []
+        if self.warmup_iterations >= self.total_iterations:
+            lines.append(
+                f"The warm-up of {config.schedule.warmup_epochs:g} epochs takes the whole run; see "
+                "--warmup-epochs."
+            )
+        call = min(self.iterations_per_call, self.iterations_per_validation)
+        asked = {"checkpoint": self.iterations_per_checkpoint, "sync": self.iterations_per_sync}
+        if config.checkpoints.ckpts_per_epoch == 1:
+            del asked["checkpoint"]
+        return lines + [
+            f"A {what} can follow only a call of the graph, which makes {call:,} updates, not "
+            f"{period:,}. Lower --batches-per-step."
+            for what, period in asked.items()
+            if 0 < period < call
+        ]
 
     def epoch(self, iteration: int) -> float:
         return iteration * self.total_batch_size / (self.train_size * self.iterations_per_batch)

@@ -13,8 +13,8 @@ from tfdist.errors import DivergenceError
 from tfdist.trainer import callbacks, checkpoints
 from tfdist.trainer.job import Job
 from tfdist.trainer.progress import Progress
-from tfdist.trainer.reporting import Reporting
 from tfdist.trainer.reports import Reporters, stages, summary
+from tfdist.trainer.reports.opening import Reporting
 from tfdist.trainer.reports.rows import ValidationRow
 from tfdist.trainer.start import Start
 
@@ -25,7 +25,7 @@ def train(job: Job, start: Start, command_line: str) -> None:
     resumed_at, path, is_whole = job.from_chief("the start of the run", mine)
     if path:
         notes = checkpoints.load(job, start.checkpoint, path, is_whole).notes
-        earlier = notes["progress"] if is_whole else None
+        earlier = notes.get("progress") if is_whole else None
         start.checkpoint = None  # or it would take memory for the whole run
     with Reporters() as reporters, contextlib.ExitStack() as stack:
         reporting = Reporting(job, reporters, command_line, resumed_at)

@@ -7,8 +7,8 @@ from tfdist.checkpoint import file
 from tfdist.flags.commands import Evaluate
 from tfdist.trainer import checkpoints
 from tfdist.trainer.job import Job
-from tfdist.trainer.reporting import Reporting
 from tfdist.trainer.reports import Reporters
+from tfdist.trainer.reports.opening import Reporting
 from tfdist.trainer.reports.rows import ValidationRow
 
 

@@ -18,6 +18,20 @@ class Share(NamedTuple):
     seed: int
 
 
+def gathered(config: Config, strategy: Any) -> Config:
+    """The options with every replica's slice, where each worker was told only its own."""
+    given, replicas = config.hierarchy.data_slice_idx, strategy.replicas
+    mine = given[replicas.rank % len(given)] if given else None
+    slices = tuple(replicas.share("the slices of the data", mine))
+    if set(slices) == {None}:
+        return config
+    if None in slices or len(set(slices)) == 1 < len(slices):
+        raise UsageError(
+            f"The replicas have the slices {list(slices)}. Give each its own with --data-slice-idx."
+        )
+    return config.changed(data_slice_idx=slices)
+
+
 def share_of(config: Config, records: Any, replica: int, replicas: int, seed: int) -> Share:
     options = config.hierarchy
     if not (options.split_by_class or options.data_slice_idx):
@@ -33,5 +47,5 @@ def share_of(config: Config, records: Any, replica: int, replicas: int, seed: in
             )
         order = np.argsort(records.take(order).labels, kind="stable")
     given = options.data_slice_idx or range(replicas)
-    rows = np.array_split(order, replicas)[given[replica % len(given)]]
+    rows = np.array_split(order, replicas)[given[replica]]
     return Share(records.take(rows), 0, 1, seed + replica)

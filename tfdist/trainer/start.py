@@ -4,18 +4,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfdist import cluster
 from tfdist.checkpoint import file, folder
 from tfdist.checkpoint.file import Checkpoint
-from tfdist.control import mpi
+from tfdist.data import ImageSet
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags import Config, saved
-from tfdist.flags.config import OPTIONS, resolve
-from tfdist.flags.device import Device
-from tfdist.flags.option import options_of
 from tfdist.launch import notes
-from tfdist.trainer import devices
+from tfdist.trainer import dataset
 from tfdist.trainer.plan import Plan
+
+#: What the optimizer's state, and the position in the data, are meaningless without.
+_KEPT = {"optimiser": "--optimiser", "dataset": "--dataset", "train_size": "count of images"}
 
 
 @dataclasses.dataclass
@@ -36,7 +36,7 @@ class Start:
     notices: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, config: Config, plan: Plan) -> "Start":
+    def of(cls, config: Config, plan: Plan, images: ImageSet) -> "Start":
         seed, init_path = config.training.seed, config.checkpoints.init_path
         if (run := run_to_resume(config)) is None:
             return cls._from_weights(seed, None, init_path)
@@ -47,7 +47,8 @@ class Start:
             source = saved.record(run, first=True).get("init_path") if record else init_path
             return cls._from_weights(seed, 0, source)
         path, checkpoint, damaged = folder.latest(run)
-        _require_continuation(config, plan, record["total_batch_size"], checkpoint.iteration)
+        _require_continuation(config, plan, record, checkpoint.iteration)
+        dataset.require_same_held_out(config, images, record)
         return cls(seed, checkpoint.iteration, path, checkpoint, True, (*damaged,))
 
     @classmethod
@@ -55,7 +56,7 @@ class Start:
         notices = ("The run has no checkpoint yet, so it begins again.",) * (resumed_at is not None)
         if source is None:
             return cls(seed, resumed_at, notices=notices)
-        if (path := Path(source).expanduser()).is_dir():
+        if (path := user_path(source)).is_dir():
             path, checkpoint, damaged = folder.latest(path)
             return cls(seed, resumed_at, path, checkpoint, notices=(*notices, *damaged))
         path = folder.named(path)
@@ -65,28 +66,20 @@ class Start:
 def run_to_resume(config: Config) -> Path | None:
     """That of `--restore-path`, or the one that this job had before the launcher restarted it."""
     run = config.sources.restore_path or notes.recall("run")
-    return Path(run).expanduser() if run else None
+    return user_path(run) if run else None
 
 
-def chiefs_record(run: Path, typed: dict[str, Any]) -> dict[str, Any]:
-    """A run's record on every worker, of which only the chief needs the disk."""
-    place, timeout = cluster.detect(), typed.get("timeout", OPTIONS["timeout"].default)
-    if place.size == 1:
-        return saved.record(run)
-    if place.addresses:  # without MPI, workers meet only through TensorFlow
-        devices.start(resolve({n: v for n, v in typed.items() if n in options_of(Device)}), place)
-        from tfdist import transport
-
-        control = transport.connect("tensorflow", timeout).control
-    else:
-        control = mpi.join(place, timeout)
-    assert control
-    record = saved.record(run) if place.rank == 0 else None
-    return control.share("the options of the run", record, range(place.size), timeout)[0]
-
-
-def _require_continuation(config: Config, plan: Plan, batch: int, iteration: int) -> None:
-    if plan.total_batch_size != batch:
+def _require_continuation(
+    config: Config, plan: Plan, record: dict[str, Any], iteration: int
+) -> None:
+    now = config.values() | vars(plan)
+    for name, what in _KEPT.items():
+        if now[name] != record[name]:
+            raise UsageError(
+                f"A resume must keep the run's {what}, which was {record[name]} and is now "
+                f"{now[name]}. Undo that, or start a new run from its weights with --init-path."
+            )
+    if plan.total_batch_size != (batch := record["total_batch_size"]):
         training = config.training
         raise UsageError(
             f"The run has a global batch of {batch}, and a resume must keep it, but "

@@ -8,11 +8,11 @@ import tensorflow as tf
 from tfdist import graph
 from tfdist.data import Description
 from tfdist.flags import Config
-from tfdist.trainer import network, reporting
+from tfdist.trainer import network
 from tfdist.trainer.job import Job
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
-from tfdist.trainer.reports import Reporters, stages, summary
+from tfdist.trainer.reports import Reporters, opening, stages, summary
 from tfdist.trainer.reports.console import Console
 from tfdist.trainer.reports.run_directory import RunDirectory
 
@@ -26,7 +26,7 @@ def dry_run(config: Config, images: Description, plan: Plan, command_line: str) 
     layout.check(model)
     with Reporters() as reporters:
         reporters.add(Console(plan))
-        run = None if config.logs.no_logs else reporting.place(config)
+        run = None if config.logs.no_logs else opening.place(config)
         if run and not config.sources.restore_path:
             directory = RunDirectory(
                 run, summary.arguments(config, plan, model, config.training.seed)

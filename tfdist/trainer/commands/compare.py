@@ -98,7 +98,7 @@ def _flags_of(method: str) -> list[str]:
         return [first, *rest]
     for flag, names in (("--algorithm", ALGORITHMS), ("--compression", COMPRESSIONS)):
         if first.lower().replace("-", "_") in names:
-            return [flag, first, *rest]
+            return ["--algorithm", "allreduce", "--compression", "none", flag, first, *rest]
     known = ", ".join([*ALGORITHMS, *COMPRESSIONS])
     raise UsageError(f"There is no method {first!r}. There are {known}.")
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from tfdist import cluster, flags
 from tfdist.checkpoint import file, folder
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags import saved
 from tfdist.flags.entry import run_of
-from tfdist.trainer import devices
-from tfdist.trainer.commands import shell
+from tfdist.trainer import dataset, devices
+from tfdist.trainer.commands import shell, workers
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.reports import extras
 from tfdist.trainer.reports.run_directory import RunDirectory
@@ -18,18 +19,20 @@ from tfdist.trainer.reports.run_directory import RunDirectory
 
 @shell.command
 def main(argv: Sequence[str]) -> int:
-    config, options = flags.parse_evaluate(argv, shell.launched())
+    config, options = flags.parse_evaluate(argv, workers.launched())
     source = config.sources.restore_path
-    paths = _checkpoints(Path(source).expanduser()) if source else []
+    paths = _checkpoints(user_path(source)) if source else []
     if config.logs.wandb:
         extras.require("wandb", "--wandb")
-    if (status := shell.start_workers("evaluate", argv, config)) is not None:
+    if (status := workers.start("evaluate", argv, config)) is not None:
         return status
 
-    place, images = cluster.detect(), shell.load(config)
+    place, images = cluster.detect(), dataset.load(config)
     plan = Plan.of(config.changed(iterations=1), max(len(images.train), config.training.batch_size))
     run = run_of(source) if source else None
     trained = saved.record(run) if run else vars(plan)
+    if run and trained["dataset"] == config.data.dataset:
+        dataset.require_same_held_out(config, images, trained)
     an_epoch = trained["train_size"] * trained.get("iterations_per_batch", 1)
     epochs_an_update = trained["total_batch_size"] / an_epoch
     if place.rank == 0:

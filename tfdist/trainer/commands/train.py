@@ -1,22 +1,22 @@
 """`python -m tfdist.train`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from tfdist import cluster, flags
+from tfdist.files import user_path
 from tfdist.flags import Config
 from tfdist.launch import notes
-from tfdist.trainer import devices
-from tfdist.trainer.commands import shell
+from tfdist.trainer import dataset, devices
+from tfdist.trainer.commands import shell, workers
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.reports import extras
 from tfdist.trainer.reports.run_directory import RunDirectory
-from tfdist.trainer.start import Start, chiefs_record, run_to_resume
+from tfdist.trainer.start import Start, run_to_resume
 
 
 @shell.command
 def main(argv: Sequence[str]) -> int:
-    config = _in_its_run(flags.parse(argv, shell.launched(), chiefs_record))
+    config = _in_its_run(flags.parse(argv, workers.launched(), workers.chiefs_record))
     line = shell.command_line("train", argv)
     if config.sources.dry_run:
         return _dry_run(config, line)
@@ -24,17 +24,19 @@ def main(argv: Sequence[str]) -> int:
         extras.require("mlperf", "--mlperf-logging")
     if config.logs.wandb:
         extras.require("wandb", "--wandb")
-    if (status := shell.start_workers("train", argv, config)) is not None:
+    if (status := workers.start("train", argv, config)) is not None:
         return status
 
-    place, images = cluster.detect(), shell.load(config)
+    place, images = cluster.detect(), dataset.load(config)
     plan = Plan.of(config, len(images.train))
-    start = Start.of(config, plan) if place.rank == 0 else Start(None)
+    start = Start.of(config, plan, images) if place.rank == 0 else Start(None)
     if place.rank == 0 and start.resumed_at is None and not config.data.dataset_benchmark:
         RunDirectory.check(config)
     if config.workers.max_restarts not in (0, notes.recall("max_restarts")):
         config = config.changed("--max-restarts has no effect: under a launcher, that decides.")
-    config = devices.start(config.changed(*images.notices, *start.notices), place)
+    config = devices.start(
+        config.changed(*images.notices, *plan.notices(config), *start.notices), place
+    )
     from tfdist.trainer import run, trials
     from tfdist.trainer.job import Job
 
@@ -47,11 +49,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _in_its_run(config: Config) -> Config:
-    """A resumed run goes on in its own directory."""
+    """A resumed run goes on in its own directory. Only compiling it leaves that as it is."""
     run, other = run_to_resume(config), config.logs.logs_path
     if run is None or config.logs.no_logs:
         return config
-    is_other = other is not None and Path(other).expanduser() != run
+    if config.training.compile_only:
+        return config.changed(no_logs=True)
+    is_other = other is not None and user_path(other) != run
     notices = ["--logs-path has no effect: a resumed run keeps its own."] * is_other
     return config.changed(*notices, logs_path=str(run))
 
@@ -59,11 +63,11 @@ def _in_its_run(config: Config) -> Config:
 def _dry_run(config: Config, line: str) -> int:
     if cluster.detect().rank > 0:
         return 0
-    images = shell.describe(config)
+    images = dataset.describe(config)
     plan = Plan.of(config, images.train_size)
     if not config.sources.restore_path:
         RunDirectory.check(config)
-    config = devices.start(config, cluster.Cluster())
+    config = devices.start(config.changed(*plan.notices(config)), cluster.Cluster())
     from tfdist.trainer import trials
 
     trials.dry_run(config, images, plan, line)

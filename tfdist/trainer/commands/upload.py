@@ -1,9 +1,9 @@
 """`python -m tfdist.upload`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from tfdist import flags
+from tfdist.files import user_path
 from tfdist.flags import saved
 from tfdist.flags.commands import Upload
 from tfdist.trainer.commands import shell
@@ -14,7 +14,7 @@ from tfdist.trainer.reports.rows import TrainingRow, ValidationRow
 @shell.command
 def main(argv: Sequence[str]) -> int:
     options, _ = flags.parse_only(argv, Upload)
-    run = Path(options.base_folder).expanduser()
+    run = user_path(options.base_folder)
     arguments = saved.record(run)
     rows: list[TrainingRow | ValidationRow] = [*tables.read(run, TrainingRow)]
     rows += tables.read(run, ValidationRow)

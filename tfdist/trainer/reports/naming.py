@@ -8,11 +8,12 @@ from pathlib import Path
 
 import tfdist
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags import Config
 
 
 def new_folder(config: Config) -> Path:
-    parent, name = Path(config.logs.log_dir).expanduser(), run_name(config)
+    parent, name = user_path(config.logs.log_dir), run_name(config)
     parent.mkdir(parents=True, exist_ok=True)
     for _ in range(1000):
         tail = "".join(secrets.choice(string.ascii_uppercase + string.digits) for _ in range(3))

@@ -12,6 +12,7 @@ from typing import Any
 import tfdist
 from tfdist import files
 from tfdist.errors import UsageError
+from tfdist.files import user_path
 from tfdist.flags import Config, saved
 from tfdist.trainer.reports import tables
 from tfdist.trainer.reports.reporter import Reporter
@@ -39,6 +40,7 @@ class RunDirectory(Reporter):
             stack.enter_context(files.holding(path))
             if resumed_at is None:
                 _require_unused(path)
+                (path / saved.RESUMED).unlink(missing_ok=True)
             is_first = resumed_at is None or not (path / saved.FIRST).exists()
             versions = {"format_version": saved.FORMAT, "tfdist_version": tfdist.__version__}
             self.write_json(saved.FIRST if is_first else saved.RESUMED, arguments | versions)
@@ -54,7 +56,7 @@ class RunDirectory(Reporter):
         if logs.no_logs:
             return
         flag = "--logs-path" if logs.logs_path else "--log-dir"
-        path = Path(logs.logs_path or logs.log_dir).expanduser().absolute()
+        path = user_path(logs.logs_path or logs.log_dir).absolute()
         nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UsageError(f"{nearest} is not a folder that can be written. Change {flag}.")

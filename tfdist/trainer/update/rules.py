@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tfdist.optimizers import lars
-from tfdist.trainer.optimisers.base import Rule, matches
+from tfdist.trainer.update.base import Rule, matches
 
 _ops = tf.raw_ops
 

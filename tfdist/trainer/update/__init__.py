@@ -1,5 +1,5 @@
 """The trainer's optimizer: an update rule, where it keeps its numbers, and the wrappers."""
 
-from tfdist.trainer.optimisers.build import build
+from tfdist.trainer.update.build import build
 
 __all__ = ["build"]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tfdist import files
+from tfdist.files import user_path
 from tfdist.flags import Config
 from tfdist.launch import notes
 from tfdist.trainer.job import Job
@@ -55,6 +56,6 @@ class Reporting:
 def place(config: Config) -> Path:
     """The run directory. One that gets its name from the options is made at once."""
     if config.logs.logs_path:
-        return Path(config.logs.logs_path).expanduser()
+        return user_path(config.logs.logs_path)
     with files.writing(Path(config.logs.log_dir)):
         return naming.new_folder(config)

@@ -7,9 +7,9 @@ import keras
 from tfdist import optimizers
 from tfdist.flags import Config
 from tfdist.trainer import exchange
-from tfdist.trainer.optimisers import halves, rules
-from tfdist.trainer.optimisers.base import Decay, Rule, Storage
 from tfdist.trainer.plan import Plan
+from tfdist.trainer.update import halves, rules
+from tfdist.trainer.update.base import Decay, Rule, Storage
 
 
 def build(config: Config, plan: Plan, rate: Any, large_images: bool, seed: int) -> keras.Optimizer:

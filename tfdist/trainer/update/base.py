@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.overrides import override
-from tfdist.trainer.optimisers import halves
+from tfdist.trainer.update import halves
 
 
 def matches(variable: Any, words: Sequence[str]) -> bool:

@@ -1,0 +1,68 @@
+"""Starts a command's workers, or takes this process's place among them."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tfdist import cluster
+from tfdist.control import mpi
+from tfdist.errors import UsageError
+from tfdist.flags import Config, saved
+from tfdist.flags.config import OPTIONS, resolve
+from tfdist.flags.device import Device
+from tfdist.flags.option import options_of
+from tfdist.launch.job import run_job
+from tfdist.trainer import devices
+
+
+def launched() -> int | None:
+    """The size of the job that this process is a worker of, if it is one."""
+    size = cluster.detect().size
+    return size if size > 1 or cluster.LAUNCHED in os.environ else None
+
+
+def start(name: str, argv: Sequence[str], config: Config) -> int | None:
+    """Runs the command on its workers and returns their status, unless this process is to work."""
+    workers = config.workers.replicas * config.pipeline.shards
+    restarts = config.workers.max_restarts
+    if config.workers.distributed:
+        _join_tf_config()
+    elif (workers > 1 or restarts) and launched() is None:
+        command = [sys.executable, "-m", f"tfdist.{name}", *argv]
+        return run_job(command, workers, max_restarts=restarts, chief_speaks=True)
+    return None
+
+
+def chiefs_record(run: Path, typed: dict[str, Any]) -> dict[str, Any]:
+    """A run's record on every worker, of which only the chief needs the disk."""
+    if typed.get("distributed"):
+        _join_tf_config()
+    place, timeout = cluster.detect(), typed.get("timeout", OPTIONS["timeout"].default)
+    if place.size == 1:
+        return saved.record(run)
+    if place.addresses:  # without MPI, workers meet only through TensorFlow
+        devices.start(resolve({n: v for n, v in typed.items() if n in options_of(Device)}), place)
+        from tfdist import transport
+
+        control = transport.connect("tensorflow", timeout).control
+    else:
+        control = mpi.join(place, timeout)
+    assert control
+    record = saved.record(run) if place.rank == 0 else None
+    return control.share("the options of the run", record, range(place.size), timeout)[0]
+
+
+def _join_tf_config() -> None:
+    if cluster.LAUNCHED in os.environ:
+        raise UsageError("tfdist.launch makes its own cluster. Remove --distributed.")
+    if not cluster.detect().addresses or not os.environ.get("TF_CONFIG", "").strip():
+        raise UsageError(
+            "--distributed needs a cluster in TF_CONFIG. For one host, use --replicas."
+        )
+    if rank := os.environ.get("OMPI_COMM_WORLD_RANK"):
+        description = json.loads(os.environ["TF_CONFIG"])
+        description["task"]["index"] = rank
+        os.environ["TF_CONFIG"] = json.dumps(description)
