@@ -46,6 +46,18 @@ class Peculiar(keras.Model):
         return keras.ops.softmax(keras.ops.maximum(logits, self.floor))
 
 
+class NormalisedInTraining(keras.Model):
+    """Only training builds its moving statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.out = layers.Dense(3, "softmax")
+        self.norm = layers.BatchNormalization(momentum=0.5, synchronized=True)
+
+    def call(self, x, training=False):
+        return self.out(self.norm(x, training=True) if training else x)
+
+
 class UnusualModelsTest(oracle.TestCase):
     @workers.on(2)
     def test_a_model_without_call_and_with_its_own_optimizer(self):
@@ -61,6 +73,17 @@ class UnusualModelsTest(oracle.TestCase):
         for make in (self.distributed, reference):
             model = make(Peculiar)
             results.append((fit("model.fit", model, data), model.get_weights()))
+        self.assertSame(*results)
+
+    @oracle.through("tfdist.fit")
+    def test_evaluation_before_training_has_built_everything(self, loop):
+        data, results = batched(table(8), 4), []
+        for is_scored_first in (False, True):
+            model = self.distributed(NormalisedInTraining, lambda: Accumulate(sgd(), 2))
+            if is_scored_first:
+                model.evaluate(data, verbose=0)
+            history = fit(loop, model, data, updates=1, validation_data=data)
+            results.append((history, model.get_weights()))
         self.assertSame(*results)
 
     @workers.on(2)

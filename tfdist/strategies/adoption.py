@@ -104,6 +104,8 @@ class Adoption:
         if training in self._built_for:
             return
         model, optimizer = self.model, self.model.optimizer
+        if training and self._step:  # made for evaluation, it lacks what only training builds
+            self._step = model.train_function = model.test_function = None
         if optimizer:
             internals.move_optimizer(optimizer, self.strategy)
         with self.strategy.entered():
