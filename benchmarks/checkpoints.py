@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     measures = [m for m in (memory, pause) if options.only in (None, m.__name__)]
     rows = [row for measure in measures for row in measure(options.rounds)]
-    print(harness.table(["", "first", "second", "ratio"], rows))
+    print(harness.table(["A against B", "A", "B", "A / B"], rows))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
+from tfdist.collectives.overlap import BUCKETS
+
 #: Of a full Ethernet frame's 1,514 bytes, TCP and IP leave 1,448.
 _PAYLOAD = 1448 / 1514
-#: As in `tfdist.collectives.overlap`.
-_BUCKETS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,6 @@ class Network:
         """`backward` is a part of `compute`. The weights are spread evenly over it."""
         if not overlaps:
             return compute + self.allreduce(size, workers)
-        exchange = self.allreduce(size, workers, _BUCKETS)
+        exchange = self.allreduce(size, workers, BUCKETS)
         # The longer of the two runs throughout, and one bucket's worth of the other is left over.
-        return compute - backward + max(backward, exchange) + min(backward, exchange) / _BUCKETS
+        return compute - backward + max(backward, exchange) + min(backward, exchange) / BUCKETS

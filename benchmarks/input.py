@@ -65,7 +65,7 @@ def main() -> None:
             rows.append(speed(Path(folder), options.rounds))
         if options.only != "speed":
             rows.append(memory(Path(folder)))
-    print(harness.table(["", "first", "second", "ratio"], rows))
+    print(harness.table(["A against B", "A", "B", "A / B"], rows))
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def main() -> None:
     for name, workers in (("loops", 2), ("wrappers", 1)):
         output = harness.launched(workers, __spec__.name, *sys.argv[1:], "--compare", name).output
         rows += [line.removeprefix("[0] ").split("\t") for line in output.splitlines()]
-    print(harness.table(["", "images/s", "against", "ratio"], rows))
+    print(harness.table(["images a second: A against B", "A", "B", "A / B"], rows))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from tests.support import files
 from tests.trainer.support import TestCase, parse, shows
 from tfdist.data import streams
 from tfdist.trainer import dataset, feed
-from tfdist.trainer.commands import shell
 from tfdist.trainer.slices import Share
 
 MIXED = "--mixup-alpha 0.5 --cutmix-lambda 0.6"

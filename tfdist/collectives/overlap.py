@@ -10,7 +10,7 @@ from tfdist.transport import Transport
 from tfdist.transport.base import Begun
 
 #: The last bucket overlaps with nothing, so there are about so many, unless they would get tiny.
-_BUCKETS, _SMALLEST_BYTES = 16, 128 << 10
+BUCKETS, _SMALLEST_BYTES = 16, 128 << 10
 
 
 def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int) -> list[tf.Tensor]:
@@ -19,7 +19,7 @@ def allreduce(among: Transport, tensors: Sequence[tf.Tensor], bucket_bytes: int)
         return _unpacked(among, tensors)
     if not (among.overlaps and tf.inside_function()):
         return moves.fused(tensors, among.allreduce, bucket_bytes, sorts=True)
-    share = sum(map(moves.byte_size, tensors)) // _BUCKETS
+    share = sum(map(moves.byte_size, tensors)) // BUCKETS
     buckets = moves.buckets(tensors, min(bucket_bytes, max(share, _SMALLEST_BYTES)), sorts=True)
     # Left to itself, the executor may finish the whole pass before it packs the first bucket. So
     # what only later buckets need is held back, unless an op with effects may be waiting for it.
