@@ -228,14 +228,20 @@ class InternalsTest(workers.TestCase):
         read = tf.function(lambda: internals.next_inline(source))
         self.assertEqual([read(), read()], [{"n": 0}, {"n": 1}])
 
-    def test_op_types(self):
+    def test_may_call_python(self):
         def deep(n):
             return tf.cond(n > 0, lambda: tf.numpy_function(abs, [n], n.dtype), lambda: n)
 
         plain = tf.data.Dataset.range(2)
-        self.assertNotIn("PyFunc", internals.op_types(plain.map(tf.abs)))
-        self.assertIn("PyFunc", internals.op_types(tf.data.Dataset.zip(plain, plain.map(deep))))
-        self.assertIn("PyFunc", internals.op_types(plain.flat_map(lambda _: plain.map(deep))))
+        calling = plain.map(deep)
+        self.assertFalse(internals.may_call_python(plain.map(tf.abs)))
+        for dataset in (
+            tf.data.Dataset.zip(plain, calling),
+            plain.flat_map(lambda _: plain.map(deep)),
+            plain.flat_map(lambda _: calling),
+            tf.data.Dataset.from_tensor_slices([plain, calling]).interleave(lambda each: each, 2),
+        ):
+            self.assertTrue(internals.may_call_python(dataset))
 
     def test_out_of_line(self):
         function = internals.out_of_line(lambda: tf.zeros([])).get_concrete_function()

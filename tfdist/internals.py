@@ -180,15 +180,17 @@ def next_inline(iterator: tf.data.Iterator) -> Any:
     return structure.from_tensor_list(iterator.element_spec, flat)
 
 
-def op_types(dataset: tf.data.Dataset) -> set[str]:
-    """Those in the functions of a dataset, and of all that it reads from."""
-    found = set().union(*map(op_types, dataset._inputs()))
-    for wrapper in dataset._functions():
-        graph = wrapper.function.graph
-        found |= {op.type for op in graph.get_operations()}
-        for function in graph._functions.values():
-            found |= {node.op for node in function.cached_definition.node_def}
-    return found
+def may_call_python(dataset: tf.data.Dataset) -> bool:
+    """Whether a dataset or one of its sources does, or holds datasets that we cannot see."""
+    graphs = [wrapper.function.graph for wrapper in dataset._functions()]
+    nested = [function for graph in graphs for function in graph._functions.values()]
+    kinds = {op.type for graph in graphs for op in graph.get_operations()}
+    kinds |= {node.op for function in nested for node in function.cached_definition.node_def}
+    return (
+        any("PyFunc" in kind for kind in kinds)
+        or any(x.dtype == tf.variant for graph in graphs for x in graph.inputs)
+        or any(map(may_call_python, dataset._inputs()))
+    )
 
 
 def known_variables(optimizer: keras.Optimizer) -> list[Any]:

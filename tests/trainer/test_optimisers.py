@@ -171,3 +171,6 @@ class ObjectiveTest(TestCase):
         (accuracy,) = objective.Objective(parse(""), 10, False).metrics()
         outputs = tf.concat([tf.zeros([10, 10]), tf.fill([10, 10], np.nan)], 0)
         self.assertAllClose(accuracy(tf.range(20) % 10, outputs), {"top1": 0.05, "top5": 0.25})
+        accuracy.reset_state()
+        one_nan = np.eye(10) + np.where(np.roll(np.eye(10), 1, 1), np.nan, 0)
+        self.assertAllClose(accuracy(tf.range(10), one_nan), {"top1": 0, "top5": 0})

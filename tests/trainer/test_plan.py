@@ -59,6 +59,7 @@ class PlanTest(TestCase):
         ("--epochs 6", "^$"),
         ("--epochs 5", "^The warm-up of 5 epochs takes the whole run"),
         ("--ckpts-per-epoch 4", "^A checkpoint .* 100 updates, not 25"),
+        ("--epochs-per-ckpt 1 --iterations 900 --log-freq 200 --no-validation", "^A checkpoint"),
         ("--syncs-per-epoch 4", "^A sync .* 100 updates, not 25"),
         ("--ckpts-per-epoch 4 --batches-per-step 25", "^$"),
     )

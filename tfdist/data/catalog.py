@@ -51,7 +51,7 @@ def guess(folder_text: str) -> str | None:
         folder = user_path(folder_text)
         if folders.holds_set(folder) and not (holds_set and holds_set(folder)):
             return "folder"
-    except (UsageError, OSError, RuntimeError):
+    except (UsageError, OSError):
         pass  # a dry run needs no files, and `load` says what is wrong with the folder
     return name
 

@@ -168,7 +168,7 @@ def _can_be_read_inline(source: tf.data.Dataset) -> bool:
     return (
         tf.executing_eagerly()
         and source.options().threading.private_threadpool_size is not None
-        and not any("PyFunc" in kind for kind in internals.op_types(source))
+        and not internals.may_call_python(source)
     )
 
 

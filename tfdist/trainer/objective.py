@@ -57,8 +57,9 @@ class _Accuracy(keras.Metric):
         self, targets: tf.Tensor, outputs: tf.Tensor, sample_weight: Any = None
     ) -> None:
         places = min(_PLACES, outputs.shape[-1])
-        best, classes = tf.math.top_k(outputs, places)
-        hits = (classes == tf.expand_dims(_labels(targets), 1)) & tf.math.is_finite(best)
+        classes = tf.math.top_k(outputs, places).indices
+        is_ranked = tf.math.is_finite(tf.reduce_max(outputs, 1, keepdims=True))  # no NaN in the row
+        hits = (classes == tf.expand_dims(_labels(targets), 1)) & is_ranked
         counts = tf.reduce_sum(tf.cast(hits, tf.float32), 0)
         self._places.value.assign_add(tf.pad(counts, [[0, _PLACES - places]]))
         self._rows.value.assign_add(tf.cast(tf.shape(hits)[0], tf.float32))

@@ -102,7 +102,7 @@ class Plan:
             )
         call = min(self.iterations_per_call, self.iterations_per_validation)
         asked = {"checkpoint": self.iterations_per_checkpoint, "sync": self.iterations_per_sync}
-        if config.checkpoints.ckpts_per_epoch == 1:
+        if config.checkpoints.ckpts_per_epoch == 1 and not config.checkpoints.epochs_per_ckpt:
             del asked["checkpoint"]
         return lines + [
             f"A {what} can follow only a call of the graph, which makes {call:,} updates, not "

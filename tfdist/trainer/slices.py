@@ -25,7 +25,7 @@ def gathered(config: Config, strategy: Any) -> Config:
     slices = tuple(replicas.share("the slices of the data", mine))
     if set(slices) == {None}:
         return config
-    if None in slices or len(set(slices)) == 1 < len(slices):
+    if None in slices or len(set(slices)) < len(slices):
         raise UsageError(
             f"The replicas have the slices {list(slices)}. Give each its own with --data-slice-idx."
         )
