@@ -1,8 +1,12 @@
 """Sets up TensorFlow and its devices. Importing this module does not load it."""
 
+import contextlib
+import gc
 import os
 import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
 
 from tfdist import cluster
 from tfdist.errors import UsageError
@@ -20,10 +24,11 @@ def start(config: Config, place: cluster.Cluster) -> Config:
     if config.device.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     cores.prefer_fast_kernels()
-    _load_quietly()
-    import tensorflow as tf
+    with _quietly(), _without_collecting():
+        import tensorflow as tf
 
-    gpus, values = tf.config.list_physical_devices("GPU"), config.values()
+        gpus = tf.config.list_physical_devices("GPU")
+    values = config.values()
     if gpus or (config.device.select_ipu != "AUTO" and not config.sources.dry_run):
         _claim(config, place, gpus)
     precision = config.precision.precision or ("16.32" if gpus else "32.32")
@@ -69,18 +74,32 @@ def _gpu_mebibytes() -> int:
         ) from None
 
 
-def _load_quietly() -> None:
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """TensorFlow's modules stay for good, and collecting among them is a third of their import."""
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     """Holds back TensorFlow's notes on its own start, unless that fails or the user asks."""
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     stderr = os.dup(2)
     with tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
         try:
-            import tensorflow as tf
-
-            tf.config.list_physical_devices()
+            yield
         except BaseException:
             held.seek(0)
             os.write(stderr, held.read())
