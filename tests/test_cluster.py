@@ -136,6 +136,7 @@ class JoinTest(workers.TestCase):
         ways = {"srun": srun, "TF_CONFIG": [tf_config(cluster, kind) for kind in cluster]}
         self.assertTrainTogether([ways[first][0], ways[second][1]])
 
+    @workers.extra_test
     def test_tf_config_without_a_chief_whose_second_worker_never_comes(self):
         done = commands.python("-c", TRAIN, 2, env=tf_config({"worker": free_addresses(2)}))
         self.assertNotEqual(done.returncode, 0)
@@ -147,6 +148,7 @@ class JoinTest(workers.TestCase):
         done = commands.python(*words, executable=mpiexec, env={"UCX_TLS": "self,sm"})
         self.assertCountEqual(done.stdout.splitlines(), ["0 2 mpi", "1 2 mpi"], done.stderr)
 
+    @workers.extra_test
     def test_a_worker_that_leaves_early_is_named(self):
         (script := self.folder / "leave.py").write_text(LEAVE_EARLY)
         done = commands.python(

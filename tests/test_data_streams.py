@@ -125,6 +125,7 @@ class StreamTest(workers.TestCase):
             )
         self.assertEqual(source.most, most)
 
+    @workers.extra_test
     def test_the_process_ends_while_a_stream_reads_ahead(self):
         script = (
             "import pathlib, sys; from tfdist import data; from tfdist.data import streams;"

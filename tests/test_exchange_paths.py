@@ -61,6 +61,7 @@ class WindowTest(oracle.TestCase):
             total = tf.function(lambda a, b: collectives.allreduce([a, b]), specs)
             self.assertAllClose(total(tf.ones(16), tf.zeros(32)), [[2] * 16, [0] * 32])
 
+    @workers.extra_test
     def test_mpi_ends_cleanly_where_it_also_has_a_network(self):
         program = "import os, tfdist; os.write(1, b'%d ' % int(tfdist.collectives.allreduce(1)))"
         done = commands.python(

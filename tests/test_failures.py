@@ -112,8 +112,8 @@ class E5Test(workers.TestCase):
 
     @parameterized.parameters(
         ("stages", FREEZE, "rank 1 has given rank 0 no sign of life"),
-        ("local", KILL, "rank 1 was killed by signal 9"),
         *extra(
+            ("local", KILL, "rank 1 was killed by signal 9"),
             ("stages", KILL, "rank 1 was killed by signal 9"),
             ("local", FREEZE, "rank 1 has given rank 0 no sign of life"),
             ("replicas", "raise OSError('no luck')", "rank 1 failed: OSError: no luck"),
@@ -138,10 +138,9 @@ class E5Test(workers.TestCase):
 
     @parameterized.parameters(
         ("", f"notes.recall('once') or (notes.tell(remember={{'once': 1}}), {KILL})", 0, 2),
-        ("", "raise OSError", 1, 3),
         ("", "raise UsageError('bad input')", 1, 1),
-        ("", "sys.exit(2)", 2, 1),
         ("import a_missing_module", "", 1, 1),
+        *extra(("", "raise OSError", 1, 3), ("", "sys.exit(2)", 2, 1)),
     )
     def test_only_what_may_pass_is_tried_again(self, early, late, status, starts):
         done = self.run_job(early, late, "--max-restarts", 2)
@@ -155,8 +154,8 @@ class E5Test(workers.TestCase):
             "size = 4",
             r"waits for an all-reduce \(sum\) of [34] float32, but rank . waits for an",
         ),
-        (0, FREEZE, "rank 0 has given rank 1 no sign of life"),
         *extra(
+            (0, FREEZE, "rank 0 has given rank 1 no sign of life"),
             (1, FREEZE, "rank 1 has given rank 0 no sign of life"),
             (0, KILL, "rank 0|task:0"),
             (1, KILL, "rank 1|task:1"),

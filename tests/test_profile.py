@@ -44,7 +44,7 @@ class TimelineTest(workers.TestCase):
 
 
 class ProfileTest(oracle.TestCase):
-    @workers.on(2, transports=("mpi", "tensorflow"))
+    @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
     def test_a_slow_worker_computes_while_the_other_waits(self):
         is_slow, path = self.rank == 1, self.folder / "trace.json"
 

@@ -69,7 +69,7 @@ class OwnershipTest(workers.TestCase):
 
 
 class ShardTest(oracle.TestCase):
-    @workers.in_turn(*INNER)
+    @workers.in_turn(*workers.extra(*INNER) or ("Adam", "Lamb", "LARS", "Adafactor", "Muon"))
     def test_own_loop(self, name):
         """Sparse and missing gradients, a constraint, an overflow, a restart, tiny messages."""
         strategy = tfdist.DataParallelStrategy(bucket_bytes=8)
@@ -128,7 +128,7 @@ class ShardTest(oracle.TestCase):
         self.assertSame(model.get_weights(), ref.get_weights())
         self.assertSame(saved(model.optimizer), saved(ref.optimizer))
 
-    @workers.on(2, transports=("mpi", "tensorflow"))
+    @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
     def test_a_large_model_has_half_of_the_state_and_the_bytes_of_an_allreduce(self):
         def build():
             return network(keras.layers.Dense(600, "tanh"), keras.layers.Dense(600, "tanh"))

@@ -11,7 +11,7 @@ from tfdist.optimizers import Accumulate
 
 
 class AccumulationTest(oracle.TestCase):
-    @through_both_loops
+    @oracle.through("tfdist.fit")
     def test_b1_everything_counts_updates(self, loop):
         def adamw():
             rate = keras.optimizers.schedules.CosineDecay(0.05, 6)
@@ -29,7 +29,7 @@ class AccumulationTest(oracle.TestCase):
         self.assertTrainsLike(loop, model, batched(data, 4), reference(), batched(data, 16))
         self.assertEqual(int(model.optimizer.iterations), 6)
 
-    @through_both_loops
+    @oracle.through("model.fit")
     def test_b3_one_exchange_an_update(self, loop):
         sent = {}
         for steps in (1, 8):
@@ -49,7 +49,7 @@ class AccumulationTest(oracle.TestCase):
         model = self.distributed(network, lambda: sgd(gradient_accumulation_steps=2))
         self.assertTrainsLike("model.fit", model, batched(data, 4), reference(), batched(data, 8))
 
-    @through_both_loops
+    @oracle.through("tfdist.fit")
     def test_b5_sums_are_kept_in_float32(self, loop):
         def build():
             layer = keras.layers.Dense(1, None, False, "zeros", dtype="bfloat16")

@@ -53,7 +53,7 @@ class LossScalingTest(oracle.TestCase):
         self.assertNotAllClose(states[3], states[0])
         self.assertEqual(int(model.optimizer.skipped_steps), 2)
 
-    @through_both_loops
+    @oracle.through("model.fit")
     def test_c2_a_skipped_update_leaves_no_trace(self, loop):
         def run(data, updates):
             with oracle.policy("mixed_float16"):

@@ -76,7 +76,7 @@ class MetricsTest(oracle.TestCase):
         )
         self.assertTrainsLike(loop, model, data, ref, data, epochs=1, validation_data=data)
 
-    @workers.on(1, 2, 3)
+    @workers.on(1, 3, *extra(2))
     def test_d2_each_validation_row_counts_once(self):
         still = {"optimizer": lambda: keras.optimizers.SGD(0.0), "metrics": ["accuracy"]}
         model, ref = self.distributed(**still), reference(**still)

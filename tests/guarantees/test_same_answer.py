@@ -182,7 +182,7 @@ class SameAnswerTest(oracle.TestCase):
             "model.fit", self.distributed(Words), data(self.rank), reference(Words), data(0)
         )
 
-    @in_turn(1, 2)
+    @in_turn(2, *workers.extra(1))
     def test_a2_added_losses_and_class_weights(self, steps):
         class Penalty(keras.Layer):
             def call(self, x):
@@ -362,7 +362,7 @@ class SameAnswerTest(oracle.TestCase):
             self.assertCountEqual([number for mine in epoch for number in mine], range(100))
         self.assertNotEqual(seen[0], seen[1])
 
-    @in_turn(1, 2)
+    @in_turn(2, *workers.extra(1))
     def test_a7_sparse_and_missing_gradients(self, steps):
         rows = 1_000_000 if (self.size, steps) == (2, 1) else 20_000
 
@@ -440,7 +440,7 @@ class SameAnswerTest(oracle.TestCase):
             "model.fit", self.distributed(build), data, reference(build), data, epochs=1
         )
 
-    @on_two_and_three
+    @workers.on(2, *workers.extra(3))
     def test_a10_fine_tuning(self):
         data, model, ref = table(16), self.distributed(), reference()
         start = model.layers[0].get_weights()

@@ -51,7 +51,7 @@ model.save_weights(sys.argv[2])
 
 
 class SavingTest(oracle.TestCase):
-    @workers.on_each((2, ".weights.h5"), (3, ".keras"), *extra((2, ".keras"), (3, ".weights.h5")))
+    @workers.on_each((2, ".keras"), *extra((2, ".weights.h5"), (3, ".keras"), (3, ".weights.h5")))
     def test_e1_wrappers_survive_both_formats_in_mid_window(self, suffix):
         whole, weights = self.folder / "model.keras", self.folder / "model.weights.h5"
         model = self.distributed(build, optimizer)

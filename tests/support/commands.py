@@ -14,7 +14,7 @@ _SECONDS = 240
 
 def environment(**extra):
     """Outside any job, even if the test itself runs on a worker."""
-    ours = ("PMI_", "TFDIST_", "TF_CPP", "TF_NUM", "OMP_NUM")
+    ours = ("PMI_", "TFDIST_", "TF_CPP", "TF_NUM", "OMP_NUM", "PYTHONDONTWRITEBYTECODE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return {**env, **extra}
 

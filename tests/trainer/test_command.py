@@ -10,7 +10,7 @@ import signal
 import numpy as np
 from absl.testing import parameterized
 
-from tests.support import commands, files
+from tests.support import commands, files, workers
 from tests.trainer.support import TestCase, rows
 
 
@@ -19,9 +19,11 @@ class CommandTest(TestCase):
         ("--batch-size 0", "--batch-size takes"),
         ("--dataset mnist --data-dir nowhere", "'nowhere' does not exist"),
         ("--data-dir mnist-cut", "train-images-idx3-ubyte.gz is truncated"),
-        ("--data-dir mnist-uneven", "has 360 images, but"),
         ("--logs-path taken", "holds the results of another run"),
-        ("--log-dir taken/log.txt/more", "log.txt is not a folder"),
+        *workers.extra(
+            ("--data-dir mnist-uneven", "has 360 images, but"),
+            ("--log-dir taken/log.txt/more", "log.txt is not a folder"),
+        ),
     )
     def test_bad_input_is_reported_once(self, line, message):
         cut = (
