@@ -88,7 +88,13 @@ def mirrored(options: argparse.Namespace) -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     import tensorflow as tf
     import tf_keras
+    from tensorflow.python.eager import context
 
+    # Between its turns the job stands still for longer than the usual limit of 10 s.
+    leader = "/job:worker/replica:0/task:0"
+    context.context().configure_coordination_service(
+        "standalone", leader, heartbeat_timeout_in_ms=600_000
+    )
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
         model = compiled(tf_keras, options)

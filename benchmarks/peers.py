@@ -16,8 +16,8 @@ TITLES = {"mlp": "`mlp`", "lenet": "`lenet`", "resnet": "ResNet-8", "transformer
 
 OURS, FREE = "tfdist, 2 workers", "free exchange"
 
-#: Each peer's script, and the settings that it runs with. The fastest counts. The last two give up
-#: on a worker that is stopped for long, so they start last.
+#: Each peer's script, and the settings that it runs with. The fastest counts. JAX gives up on a
+#: device that is stopped for long, so it starts late.
 PEERS = {
     "PyTorch, one process": ("peer_torch alone", ["", "--compile"]),
     "PyTorch DDP, 2 workers": ("peer_torch ddp", ["", "--compile"]),
