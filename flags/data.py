@@ -56,7 +56,8 @@ def _dataset(values: Values) -> str:
         raise UsageError("Made-up data takes its shape and length from a real set. Add --dataset.")
     folder = values.get("given_data_dir")
     if folder is None:
-        return data.guess(os.environ.get("DATA_DIR") or "") or "digits"
+        usual = os.environ.get("DATA_DIR")
+        return (usual and data.guess(usual)) or "digits"
     if not user_path(folder).exists():
         raise UsageError(f"The data folder {folder!r} does not exist. Check --data-dir.")
     if name := data.guess(folder):

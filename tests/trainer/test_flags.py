@@ -1,8 +1,10 @@
 """The command line, flag files and computed defaults."""
 
+import contextlib
+
 from absl.testing import parameterized
 
-from tests.support import commands, workers
+from tests.support import commands, files, workers
 from tests.trainer.support import parse
 from tfdist import flags
 from tfdist.errors import UsageError
@@ -11,6 +13,11 @@ from tfdist.flags.config import OPTIONS
 
 
 class ParserTest(workers.TestCase):
+    def test_pictures_in_the_working_folder_count_only_if_it_is_named(self):
+        with contextlib.chdir(files.write_folder(self.folder / "pictures")):
+            self.assertEqual(parse("").data.dataset, "digits")
+            self.assertEqual(parse("--data-dir .").data.dataset, "folder")
+
     @parameterized.parameters(
         ("--batch-size 8", "--batch_size=8", "-batch_size 8", "--batch-size 4 --batch-size=8"),
         (

@@ -71,7 +71,7 @@ def read_set(
 
 
 def _home(folder: Path | None) -> Path:
-    default = user_path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets"))
+    default = user_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     return (folder or default).absolute()
 
 
