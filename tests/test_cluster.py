@@ -30,7 +30,7 @@ ref = oracle.reference()
 for each in (model, ref):
     oracle.fit("model.fit", each, data)
 oracle.TestCase().assertSameState(model, ref)
-print(strategy.rank, strategy.size, strategy.transport.name)
+sys.stdout.write(f"{strategy.rank} {strategy.size} {strategy.transport.name}\\n")  # in one piece
 """
 
 LEAVE_EARLY = """

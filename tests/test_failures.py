@@ -23,7 +23,7 @@ from tfdist.control import mpi
 from tfdist.errors import UsageError
 from tfdist.launch import notes
 place, (early, late) = cluster.detect(), sys.argv[1:]
-print(os.getpid(), flush=True)
+os.write(1, b"%d\\n" % os.getpid())  # in one piece
 is_odd_one = place.rank == place.size - 1
 is_odd_one and exec(early)
 world = mpi.join(place, 3)

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from tensorflow.python.framework.config import disable_op_determinism
 
+import tfdist.models  # noqa: F401 - registers the layers of a run's model
 from tests.support import workers
 from tfdist import cluster, flags
 from tfdist.checkpoint import file

@@ -5,7 +5,7 @@ import re
 import shlex
 import signal
 
-from tests.support import commands, workers
+from tests.support import commands
 from tests.trainer.support import TestCase, rows, shows, weights
 from tfdist.checkpoint import folder
 
@@ -61,11 +61,10 @@ class SurvivingTest(TestCase):
         return self.folder / resume[1]
 
     @shows("max_restarts", "keep_ckpts")
-    @workers.on(2)
     def test_it_ends_with_the_bits_and_the_rows_of_an_undisturbed_run(self):
-        calm = self.train(LINE)
-        if self.rank:
-            return
+        calm = self.folder / "calm"
+        words = *LINE.split(), "--replicas", 2, "--logs-path", calm
+        commands.python("-m", "tfdist.train", *words).check_returncode()
         run = self.disturbed()
         self.assertAllEqual(weights(run), weights(calm))
         self.assertEqual(list(folder.numbered(run)), [203, 210, 215])
