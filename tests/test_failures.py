@@ -12,7 +12,7 @@ from tests.guarantees.test_resuming import LAYOUTS
 from tests.support import commands, oracle, workers
 from tests.support.workers import extra
 from tests.test_cluster import free_addresses, tf_config
-from tfdist import collectives
+from tfdist import collectives, errors
 from tfdist.errors import MismatchError
 
 #: Workers without TensorFlow, which start in no time. The last one does what `sys.argv[1]` says.
@@ -99,6 +99,11 @@ class E5Test(workers.TestCase):
         done = self.run_job(early, late)
         self.assertNotEqual(done.returncode, 0)
         self.assertStartsWith(done.stderr, f"tfdist: {cause}")
+
+    def test_the_cause_of_an_error_in_a_graph_comes_first(self):
+        with self.assertRaises(tf.errors.OpError) as caught:
+            tf.function(lambda i: tf.gather([1.0], i))(tf.constant(7))
+        self.assertRegex(errors.summary(caught.exception), r"^InvalidArgumentError: indices.* 7 is")
 
     @parameterized.parameters(
         ("", "raise OSError('no luck')", "rank 2 failed: OSError: no luck"),

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from typing import Any
 
 
@@ -25,6 +26,16 @@ def is_sure_to_recur(error: BaseException) -> bool:
     """Whether the input or the program is at fault, so that a restart would not help."""
     mistakes = AttributeError, ImportError, NameError, SyntaxError, TypeError
     return isinstance(error, (UsageError, MismatchError, DivergenceError, *mistakes))
+
+
+def summary(error: BaseException) -> str:
+    """An error's kind and cause. TensorFlow puts that of a graph's after the op's stack."""
+    text = str(error)
+    if text.startswith(("Graph execution error:", "{{function_node ")):
+        stack = "Graph execution error:", "Detected at node", "<stack traces", " ", "\t"
+        lines = [line for line in text.splitlines() if line and not line.startswith(stack)]
+        text = re.sub(r"\{\{function_node .*?\}\} ", "", " ".join(lines))
+    return f"{type(error).__name__}: {text}".strip().rstrip(":")[:1000].split("\n\n")[0]
 
 
 def require_count(name: str, value: Any, minimum: int = 1) -> int:

@@ -76,7 +76,7 @@ class Watch:
         stock = sys.excepthook
 
         def on_exception(kind: type, error: BaseException, trace: TracebackType | None) -> None:
-            summary = f"{kind.__name__}: {error}".strip().rstrip(":")[:1000].split("\n\n")[0]
+            summary = errors.summary(error)
             fail(f"rank {self._rank} failed: {summary}", final=errors.is_sure_to_recur(error))
             stock(kind, error, trace)
 
