@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mpi4py
@@ -58,15 +59,16 @@ class World(Control):
         # and MPI_Finalize would hold back a failing one for as long as any worker runs. But across
         # hosts, a connection that closes early can lose what is under way.
         self.lingers = cluster.LAUNCHED not in os.environ or cluster.HOST in os.environ
+        self._is_leaving = False
         self._comm.Barrier()
         segments.unlink_own()
         notes.tell(joined=True)
         if self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
             self.watch.start()
             # MPI calls this first of all if the program finalizes it.
-            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self.watch.leave(last=False))
+            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self._take_leave())
             self.mpi.COMM_SELF.Set_attr(key, True)
-        atexit.register(self._leave, ours)
+        atexit.register(self._at_exit, ours)
 
     def post(self, peer: int, topic: str, text: str) -> None:
         with self._lock:
@@ -105,20 +107,32 @@ class World(Control):
                 topic, text = json.loads(data)
                 self._inbox[status.source, topic].append(text)
 
-    def _leave(self, ours: bool) -> None:
+    def _at_exit(self, ours: bool) -> None:
         # After an uncaught exception the exit status ends the job, and must not wait for anyone.
         if self.mpi.Is_finalized() or hasattr(sys, "last_value"):
+            self._is_leaving = True
             return self.watch.leave(last=False)
+        self._take_leave()
+        if ours and self.lingers:
+            with self._limited():
+                self.mpi.Finalize()
+
+    def _take_leave(self) -> None:
+        if self._is_leaving:
+            return
+        self._is_leaving = True
         for peer in set(range(self._comm.size)) - {self.rank}:
             self.post(peer, _LEFT, json.dumps(self.completed))
         self.drain(time.monotonic() + 1)
         self.watch.leave(last=self.lingers)
-        if ours and self.lingers:
-            seconds = max(self.watch.timeout, 30)
-            with killed_after(
-                seconds, f"MPI did not end within {seconds:g} s of rank {self.rank}."
-            ):
-                self.mpi.Finalize()
+        if self.lingers:
+            # Across hosts, a heartbeat to a worker that has finalized would never return.
+            with self._limited():
+                self._comm.Barrier()
+
+    def _limited(self) -> AbstractContextManager[None]:
+        seconds = max(self.watch.timeout, 30)
+        return killed_after(seconds, f"MPI did not end within {seconds:g} s of rank {self.rank}.")
 
 
 def _start(timeout: float) -> tuple[Any, bool]:
