@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import os
 import signal
+import time
 
 from absl.testing import parameterized
 
@@ -42,6 +44,31 @@ time.sleep(int(sys.argv[1]))
 """
 
 
+CHIEF_GOES_ON = """
+import os, time
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.rank
+MPI.COMM_WORLD.Barrier()
+MPI.Finalize()
+print([rank, os.getpid()])
+time.sleep(1 if rank else 3)
+"""
+
+# Rank 2 leaves last, and the chief is slow to answer it.
+LEAVE_LATE = """
+import sys, time
+from tfdist import cluster
+from tfdist.control import mpi
+world = mpi.join(cluster.detect(), 60)
+post = world.post
+if world.rank == 0:
+    world.post = lambda *message: (time.sleep(0.2), post(*message))
+time.sleep(2 * (world.rank == 2))
+if sys.argv[1] == "itself":
+    world.mpi.Finalize()
+"""
+
+
 class ListTest(workers.TestCase):
     @parameterized.parameters(
         ("a,b", None, "ab"),
@@ -69,14 +96,14 @@ class HostsTest(workers.TestCase):
         super().setUp()
         self.hosts = self.enter_context(namespaces.hosts(3, self.folder))
 
-    def launch(self, program, *arguments):
+    def launch(self, program, *arguments, size=3):
         (script := self.folder / "a script.py").write_text(program)
         return self.hosts.launch(
-            script, *arguments, env={"PYTHONPATH": commands.ROOT, "MINE": "a $b"}
+            "--nproc", size, script, *arguments, env={"PYTHONPATH": commands.ROOT, "MINE": "a $b"}
         )
 
-    def first_lines(self, job):
-        lines = [job.stdout.readline() for _ in range(3)]
+    def first_lines(self, job, size=3):
+        lines = [job.stdout.readline() for _ in range(size)]
         self.assertNotIn("", lines, "" if all(lines) else commands.finish(job).stderr)
         return [json.loads(line[4:]) for line in lines]
 
@@ -90,6 +117,24 @@ class HostsTest(workers.TestCase):
             [[[0, 1, 2], str(commands.ROOT), "a $b", arguments]] * 3,
         )
 
+    def test_workers_that_end_while_mpiexec_is_held_up_do_not_end_the_rest(self):
+        with self.launch(CHIEF_GOES_ON, size=6) as job:
+            pids = [pid for rank, pid in self.first_lines(job, 6) if rank]
+            mpiexec, *family = commands.descendants(job.pid)
+            os.kill(mpiexec, signal.SIGSTOP)
+            commands.wait_until(lambda: not any(map(commands.is_running, pids)))
+            time.sleep(0.5)  # for their keepers to report
+            os.kill(mpiexec, signal.SIGCONT)
+            done = commands.finish(job)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        commands.wait_until(lambda: not any(map(commands.is_running, family)), seconds=10)
+
+    @parameterized.parameters("at exit", "itself")
+    def test_no_worker_closes_its_links_while_another_still_talks(self, finalizes):
+        with self.launch(LEAVE_LATE, finalizes) as job:
+            done = commands.finish(job)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+
     @parameterized.parameters(signal.SIGTERM, signal.SIGKILL)
     def test_no_worker_outlives_the_launcher(self, number):
         with self.launch(ECHO, 200) as job:
@@ -101,9 +146,9 @@ class HostsTest(workers.TestCase):
     @parameterized.parameters(["tensorflow mpi", *workers.extra("tensorflow")])
     def test_the_weights_of_one_device_until_a_link_is_cut(self, transports):
         with self.launch(TRAIN_UNTIL_CUT, *transports.split()) as job:
-            pids = self.first_lines(job)
+            pids = self.first_lines(job) + commands.descendants(job.pid)
             self.hosts.cut(2)
             done = commands.finish(job)
         self.assertEqual(done.returncode, 1)
         self.assertIn("tfdist: rank 2 has given rank 0 no sign of life", done.stderr)
-        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=10)
+        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=30)

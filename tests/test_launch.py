@@ -80,6 +80,20 @@ class LaunchTest(workers.TestCase):
         self.assertLen(pids, 2)
         commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=10)
 
+    def test_last_words_arrive_once_if_mpi_ends_the_job_before_they_are_read(self):
+        body = (
+            "if rank:\n"
+            "    os.kill(os.getppid(), signal.SIGSTOP)\n"
+            "    print('last words')\n"
+            "    os.kill(os.getppid(), signal.SIGINT)  # as mpiexec does\n"
+            "    os.kill(os.getppid(), signal.SIGCONT)\n"
+            "time.sleep(200)"
+        )
+        with self.launch(body) as job:
+            done = commands.finish(job)
+        self.assertEqual((done.returncode, done.stdout), (1, "[1] last words\n"))
+        self.assertIn("rank 1 was ended by MPI", done.stderr)
+
     @parameterized.parameters(signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
     def test_no_port_is_open_and_no_process_is_left(self, number):
         with self.launch(WAIT) as job:

@@ -4,13 +4,15 @@ MPI's launchers split arguments at a colon, mix the workers' output, and do not 
 worker failed. So they start keepers instead. A keeper finds its worker's command in an `Order`, and
 reports all that happens as lines of JSON: over a Unix socket on the launcher's own host, and else
 through its standard output, which `mpiexec` forwards. It passes SIGTERM on, and kills the worker on
-SIGQUIT or when the launcher is gone.
+SIGQUIT, when `mpiexec` ends the job, or when the launcher is gone. It stays until the whole job is
+over: `mpiexec.gforker` would end the others, and Hydra can die when it tells them.
 """
 
 import base64
 import contextlib
 import ctypes
 import json
+import math
 import os
 import select
 import signal
@@ -29,9 +31,11 @@ from tfdist.launch.output import Lines
 ORDER = "TFDIST_ORDER"
 
 STOP, KILL = signal.SIGTERM, signal.SIGQUIT
+_ABORT = signal.SIGINT  # from `mpiexec`, as after MPI_Abort
 
 _LONGEST_ORDER = 100_000  # Linux allows one environment variable 128 KiB
 _CHUNK = 1 << 16
+_BEAT_SECONDS = 10
 
 
 class Order(NamedTuple):
@@ -73,7 +77,8 @@ def signal_group(pid: int, number: int) -> None:
 class Keeper:
     def __init__(self, order: Order) -> None:
         self._order, self._rank = order, cluster.detect().rank
-        self._line: IO[bytes] = sys.stdout.buffer
+        # Not `sys.stdout`: if that is unbuffered, a signal can cut a write short.
+        self._line: IO[bytes] = os.fdopen(1, "wb", closefd=False)
         self._launcher: list[socket.socket] = []
         self._streams: list[int] = []
         if order.door:
@@ -83,32 +88,52 @@ class Keeper:
             self._streams = socket.recv_fds(launcher, 1, 2)[1]
         self._pipes: dict[int, str] = {}
         self._notes = Lines()
-        self._has_joined = False
+        self._noted: set[str] = set()
+        self._signals = _signals_as_bytes()
+        self._endings: set[int] = set()
 
     def keep(self) -> None:
-        signals, lifeline = _signals_as_bytes(), [line.fileno() for line in self._launcher]
         start, worker = time.time(), self._start()
         try:
             self._report(started=os.getpid())
             while worker.poll() is None:
-                for ready in select.select([*self._pipes, signals, *lifeline], [], [])[0]:
-                    if ready in self._pipes:
-                        self._relay(ready)
-                    elif ready != signals or KILL in (numbers := os.read(signals, _CHUNK)):
-                        signal_group(worker.pid, signal.SIGKILL)
-                    elif STOP in numbers:
-                        signal_group(worker.pid, signal.SIGTERM)
-                        signal_group(worker.pid, signal.SIGCONT)
+                numbers = self._listen()
+                if self._endings:
+                    signal_group(worker.pid, signal.SIGKILL)
+                elif STOP in numbers:
+                    signal_group(worker.pid, signal.SIGTERM)
+                    signal_group(worker.pid, signal.SIGCONT)
         finally:
             signal_group(worker.pid, signal.SIGKILL)
             worker.wait(30)
-            if not self._has_joined:
+            if "joined" not in self._noted:
                 segments.unlink_orphans(start)
         while ready_pipes := select.select(list(self._pipes), [], [], 0)[0]:
             self._relay(ready_pipes[0])
-        self._report(exited=worker.returncode)
-        for launcher in self._launcher:  # `mpiexec.gforker` ends the job with its first keeper
-            launcher.recv(1)
+        is_aborted = _ABORT in self._endings and worker.returncode == -signal.SIGKILL
+        self._report(exited=None if is_aborted else worker.returncode)
+        self._stay(has_failed=worker.returncode != 0 and "stopped" not in self._noted)
+
+    def _stay(self, has_failed: bool) -> None:
+        """Waits for the end of the job, which a failure brings soon unless the link is cut."""
+        deadline = time.monotonic() + (_BEAT_SECONDS if has_failed else math.inf)
+        while not self._endings and time.monotonic() < deadline:
+            self._report()  # only a write finds out that a link is dead
+            self._listen()
+
+    def _listen(self) -> bytes:
+        """Waits a while, relays what the worker has written, and returns the signals that came."""
+        numbers = b""
+        sources = [*self._pipes, self._signals, *(line.fileno() for line in self._launcher)]
+        for ready in select.select(sources, [], [], _BEAT_SECONDS)[0]:
+            if ready in self._pipes:
+                self._relay(ready)
+            elif ready == self._signals:
+                numbers += os.read(ready, _CHUNK)
+            else:  # the launcher has hung up
+                numbers += bytes([KILL])
+        self._endings |= {KILL, _ABORT} & set(numbers)
+        return numbers
 
     def _start(self) -> subprocess.Popen[bytes]:
         hosts, rank = self._order.hosts, self._rank
@@ -150,7 +175,7 @@ class Keeper:
             del self._pipes[pipe]
         elif name == "notes":
             for line in self._notes.add(chunk):
-                self._has_joined |= "joined" in (note := json.loads(line))
+                self._noted.update(note := json.loads(line))
                 self._report(**note)
         else:
             self._report(**{name: chunk.decode("latin-1")})
@@ -165,7 +190,7 @@ def _signals_as_bytes() -> int:
     ours, theirs = os.pipe()
     os.set_blocking(theirs, False)
     signal.set_wakeup_fd(theirs)
-    for number in (STOP, KILL, signal.SIGCHLD, signal.SIGUSR1):
+    for number in (STOP, KILL, _ABORT, signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     return ours

@@ -52,6 +52,7 @@ class Keepers:
 
     def __exit__(self, *failure: Any) -> None:
         is_whole = len(self._first_events) == len(self._order.hosts)
+        self.send(keeper.KILL)
         self._stack.close()
         try:
             self._mpiexec.wait(_END_SECONDS * is_whole)
