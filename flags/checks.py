@@ -29,10 +29,9 @@ def problems(v: Values) -> Iterator[str]:
         yield both("cpu", "select_ipu")
     if v["dataset_benchmark"] and v["synthetic_data"]:
         yield both("dataset_benchmark", "synthetic_data")
-    if v["fp_exceptions"] and v["loss_scaling"] == "dynamic":
-        yield "A dynamic loss scale finds its level by overflowing. Remove --fp-exceptions."
-    if v["saturate_on_overflow"] and v["loss_scaling"] == "dynamic":
-        yield "A dynamic loss scale finds its level by overflowing. Remove --saturate-on-overflow."
+    for name in ("fp_exceptions", "saturate_on_overflow"):
+        if v[name] and v["loss_scaling"] == "dynamic":
+            yield f"A dynamic loss scale finds its level by overflowing. Remove {spelt(name)}."
     if (v["mixup_alpha"] > 0 or v["cutmix_lambda"] < 1) and v["batch_size"] < 2:
         yield "Mixup and cutmix pair the images of a micro-batch. Raise --batch-size to 2 or more."
     if (v["weight_avg_N"] or v["weight_avg_exp"]) and not v["ckpts_per_epoch"]:

@@ -74,8 +74,8 @@ def parse_evaluate(argv: Sequence[str], launched: int | None = None) -> tuple[Co
     run = run_of(typed["restore_path"]) if "restore_path" in typed else None
     fixed = {n: v for n, v in _OF_THAT_RUN.items() if run and n not in typed} | _UNSPLIT
     config = resolve(typed, launched, saved.record(run) if run else None, fixed)
-    for name in {"dry_run", "compile_only", "dataset_benchmark"} & typed.keys():
-        raise UsageError(f"{spelt(name)} is only for tfdist.train. Remove it.")
+    if refused := {"dry_run", "compile_only", "dataset_benchmark"} & typed.keys():
+        raise UsageError(f"{spelt(min(refused))} is only for tfdist.train. Remove it.")
     notices = [f"{spelt(name)} has no effect on evaluation." for name in typed if name in _IDLE]
     return config.changed(*notices), extra
 
