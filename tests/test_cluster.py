@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import sys
 from pathlib import Path
@@ -128,7 +129,7 @@ class JoinTest(workers.TestCase):
         step = {
             "SLURM_STEP_NUM_TASKS": "2",
             "SLURM_STEP_NODELIST": "127.0.0.1",
-            "SLURM_JOB_ID": "333",
+            "SLURM_JOB_ID": str(os.getpid()),  # cases that run side by side need their own ports
         }
         srun = [{**step, "SLURM_PROCID": str(rank)} for rank in range(2)]
         chief, worker = detect(srun[0]).addresses
