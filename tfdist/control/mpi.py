@@ -125,7 +125,7 @@ class World(Control):
             self.post(peer, _LEFT, json.dumps(self.completed))
         self.drain(time.monotonic() + 1)
         self.watch.leave(last=self.lingers)
-        if self.lingers:
+        if self.lingers and all(map(self.watch.has_left, range(self.size))):
             # Across hosts, a heartbeat to a worker that has finalized would never return.
             with self._limited():
                 self._comm.Barrier()
