@@ -146,9 +146,10 @@ class HostsTest(workers.TestCase):
     @parameterized.parameters(["tensorflow mpi", *workers.extra("tensorflow")])
     def test_the_weights_of_one_device_until_a_link_is_cut(self, transports):
         with self.launch(TRAIN_UNTIL_CUT, *transports.split()) as job:
-            pids = self.first_lines(job) + commands.descendants(job.pid)
+            pids, family = self.first_lines(job), commands.descendants(job.pid)
             self.hosts.cut(2)
             done = commands.finish(job)
         self.assertEqual(done.returncode, 1)
         self.assertIn("tfdist: rank 2 has given rank 0 no sign of life", done.stderr)
-        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=30)
+        commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=10)
+        commands.wait_until(lambda: not any(map(commands.is_running, family)), seconds=20)
