@@ -3,6 +3,8 @@ DATA_DIR ?= /usr/share/datasets/fashion-mnist
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadgroup
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # What runs on the oldest TensorFlow and Keras: each private name, and a sample on two workers.
 OLDEST_TESTS := tests/test_internals.py tests/test_versions.py tests/releases \
@@ -13,6 +15,7 @@ OLDEST_TESTS := tests/test_internals.py tests/test_versions.py tests/releases \
 	tests/guarantees/test_losses.py::LossesTest::test_g1_keras_dice0 \
 	tests/guarantees/test_logs_and_state.py::LogsAndStateTest::test_g6_all_state_moves_together0 \
 	tests/guarantees/test_same_answer.py::SameAnswerTest::test_a10_fine_tuning \
+	tests/test_partition.py::PartitionTest::test_each_kind_of_op0 \
 	tests/test_pipeline.py::GuaranteesTest::test_f1_refuses_what_cannot_be_cut
 
 .PHONY: demo test test-fsdp test-gpu test-oldest test-hub test-launchers test-all lint docs benchmark
@@ -40,9 +43,10 @@ test-hub: $(VENV)-hub/.installed
 test-launchers: $(VENV)/.installed $(VENV)-torch/bin/torchrun
 	PATH="$$PATH:$(abspath $(VENV)-torch/bin)" $(BIN)/python -m pytest -rs --whole-matrix tests/launchers
 
+# The short parts come first, so that their failures show early.
 test-all: $(VENV)/.installed
+	$(MAKE) test-fsdp test-hub test-launchers test-gpu MATRIX=--whole-matrix
 	$(BIN)/python $(PYTEST) --whole-matrix --ignore tests/launchers
-	$(MAKE) test-fsdp test-gpu test-hub test-launchers MATRIX=--whole-matrix
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -51,12 +55,16 @@ lint: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(BIN)/python -c "from tfdist.flags import helptext; print(helptext.as_markdown())" > docs/flags.md
+	$(BIN)/mkdocs build --strict
 
-benchmark: $(VENV)/.installed
+benchmark: $(VENV)/.installed $(VENV)-hub/.installed
+	$(BIN)/python -m benchmarks.real_size
 	$(BIN)/python -m benchmarks.peers --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.allreduce
 	$(BIN)/python -m benchmarks.shard
 	$(BIN)/python -m benchmarks.fsdp
+	$(BIN)/python -m benchmarks.tensor
+	$(VENV)-hub/bin/python -m benchmarks.plan
 	$(BIN)/python -m benchmarks.recompute
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.library --data-dir "$(DATA_DIR)"
@@ -66,6 +74,8 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python -m tfdist.launch --nproc 4 -m benchmarks.straggler --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.slow_link --data-dir "$(DATA_DIR)"
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.priority
+	$(BIN)/python -m benchmarks.elastic
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TEST = ["pytest", "pytest-timeout", "pytest-xdist"]
+TEST = ["psutil", "pytest", "pytest-timeout", "pytest-xdist"]
+DOCS = ["mkdocs>=1.6,<2", "mkdocstrings[python]"]
 
 setup(
     name="tfdist",
@@ -22,6 +23,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1,<3",
+        "cloudpickle>=3",
         "google-crc32c>=1.5",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so
         "keras>=3.13,<4",
@@ -36,6 +38,7 @@ setup(
         "safetensors>=0.4",
         "tensorflow>=2.20,<3",
         "tensorflow-datasets>=4.9.10,<5",
+        "xxhash>=3",
     ],
     extras_require={
         "cuda": ["tensorflow[and-cuda]>=2.20,<3"],
@@ -49,6 +52,17 @@ setup(
         "mlperf": ["mlperf-logging>=4.1"],
         "wandb": ["wandb>=0.19"],
         "test": TEST,
-        "dev": [*TEST, "build", "mypy", "ruff", "setuptools>=70.1", "types-PyYAML"],
+        "docs": DOCS,
+        "dev": [
+            *TEST,
+            *DOCS,
+            "build",
+            "ipykernel",
+            "nbclient",
+            "mypy",
+            "ruff",
+            "setuptools>=70.1",
+            "types-PyYAML",
+        ],
     },
 )

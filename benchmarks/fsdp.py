@@ -10,7 +10,8 @@ from typing import Any
 
 from benchmarks import harness, turns
 
-_WORKER = "benchmarks.fsdp_worker"
+WORKER = "benchmarks.large_worker"
+_SHARDED, _REPLICATED = '{"fsdp": -1}', "{}"
 
 
 def reports(finished: harness.Finished) -> list[dict[str, Any]]:
@@ -24,15 +25,15 @@ def peer(*words: object) -> list[object]:
 
 def speed(rounds: int, policy: str) -> None:
     """`gpt` on two workers."""
-    ours = [sys.executable, "-m", "tfdist.launch", "--nproc", 2, "-m", _WORKER, "gpt"]
+    ours = [sys.executable, "-m", "tfdist.launch", "--nproc", 2, "-m", WORKER, "gpt"]
     commands = {
-        "`FullyShardedStrategy`": [*ours, "fsdp"],
-        "`DataParallelStrategy`": [*ours, "data"],
+        "`FullyShardedStrategy`": [*ours, _SHARDED],
+        "`DataParallelStrategy`": [*ours, _REPLICATED],
         "FSDP2": peer("gpt", 2),
     }
     with turns.Race() as race:
         outputs = [race.enter(k, [*v, "race", "--policy", policy], 1) for k, v in commands.items()]
-        if len(counts := {output.split()[-1] for output in outputs}) > 1:
+        if len(counts := {turns.last_numbers(output)[0] for output in outputs}) > 1:
             sys.exit(f"The models differ: they have {counts} weights.")
         speeds = race.run(rounds)
     first = next(iter(speeds.values()))
@@ -47,7 +48,7 @@ def memory() -> None:
             report
             for task in ("checkpoint", "resume")
             for report in reports(
-                harness.launched(4, _WORKER, "deep", "fsdp", task, "--folder", folder)
+                harness.launched(4, WORKER, "deep", _SHARDED, task, "--folder", folder)
             )
         ]
     theirs, rows = reports(harness.run(peer("deep", 4, "train"))), []
@@ -63,11 +64,11 @@ def tracing(rounds: int) -> None:
     """What the first update of `deep` takes beyond a later one. Four replicas would not fit."""
 
     def seconds(layout: str) -> float:
-        first, *later = reports(harness.launched(2, _WORKER, "deep", layout, "train"))[0]["seconds"]
+        first, *later = reports(harness.launched(2, WORKER, "deep", layout, "train"))[0]["seconds"]
         return first - statistics.median(later)
 
     found = harness.medians(
-        {"fsdp": lambda: seconds("fsdp"), "data": lambda: seconds("data")}, rounds
+        {"fsdp": lambda: seconds(_SHARDED), "data": lambda: seconds(_REPLICATED)}, rounds
     )
     rows = [[name, f"{each:.1f}", f"{each / found['data']:.2f}"] for name, each in found.items()]
     print(harness.table(["`deep`", "seconds to trace and compile", "ratio"], rows))

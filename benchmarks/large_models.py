@@ -1,4 +1,4 @@
-"""The sizes of the large Transformers that Keras and PyTorch both build, and their memory."""
+"""The sizes of the large networks that Keras and PyTorch both build, and their memory."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,21 @@ class Size(NamedTuple):
     tokens: int
 
 
+class Images(NamedTuple):
+    """The input of ResNet-50. `rows` are a whole batch's."""
+
+    rows: int
+    side: int
+    classes: int
+
+
+IMAGES = Images(16, 128, 1000)
 SIZES = {"gpt": Size(6, 768, 12, 50_257, 8, 128), "deep": Size(16, 1280, 20, 4096, 4, 32)}
+#: KerasHub's, with random weights. The second has the shapes of Llama 3's 8 billion.
+LLAMAS = {
+    "llama": Size(4, 1024, 16, 16_000, 4, 128),
+    "llama-8b": Size(32, 4096, 32, 128_256, 64, 4096),
+}
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 
 

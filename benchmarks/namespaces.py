@@ -69,9 +69,10 @@ def joined(megabits: float, count: int = 2) -> Iterator[Hosts]:
         yield Hosts(made.addresses, enter[made.addresses[0]], shell)
 
 
-def limit(megabits: float, *namespace: str) -> None:
+def limit(megabits: float, *namespace: str, burst_kb: int = 16) -> None:
     """Sets the rate of a host's link: without a `namespace`, from inside it."""
-    line = f"qdisc replace dev {DEVICE} root tbf rate {megabits:g}mbit burst 16kb latency 400ms"
+    line = f"qdisc replace dev {DEVICE} root tbf rate {megabits:g}mbit"
+    line += f" burst {burst_kb}kb latency 400ms"
     subprocess.run(["tc", *namespace, *line.split()], check=True, timeout=30)
 
 

@@ -1,4 +1,4 @@
-"""Times `python -m tfdist.train` against all that a user could pick instead."""
+"""Times `python -m tfdist.train` on small networks, against all that a user could pick instead."""
 
 import argparse
 import json
@@ -80,29 +80,11 @@ def best_peer(speeds: dict[str, float]) -> float:
     return max(speed for name, speed in speeds.items() if name not in (OURS, FREE))
 
 
-def draw(results: dict[str, dict[str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 2.7), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for axes, (model, speeds) in zip(panels, results.items(), strict=True):
-        names = [name for name in speeds if name != FREE][::-1]
-        shares = [speeds[name] / best_peer(speeds) for name in names]
-        colours = ["#d95f02" if name == OURS else "#9aa5b1" for name in names]
-        bars = axes.barh([name.replace("`", "") for name in names], shares, color=colours)
-        axes.bar_label(bars, fmt="%.2f", padding=3)
-        axes.set(title=TITLES[model].strip("`"), xlim=(0, 1.3 * max(shares)), xticks=[])
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("images a second on two CPU cores, against the best peer", size="medium")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True, help="Fashion-MNIST's IDX files")
     parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
     parser.add_argument("--rounds", type=int, choices=range(1, 101), default=15, metavar="1..100")
-    parser.add_argument("--chart", type=Path, help="a PNG file to draw the result in")
     options = parser.parse_args()
     results = {model: measure(model, options.data_dir, options.rounds) for model in options.models}
     columns = list(results.values())
@@ -114,8 +96,6 @@ def main() -> None:
         ["**tfdist against free exchange**", *(f"{s[OURS] / s[FREE]:.0%}" for s in columns)]
     )
     print(harness.table(["images a second", *map(TITLES.get, results)], rows))
-    if options.chart:
-        draw(results, options.chart)
 
 
 if __name__ == "__main__":

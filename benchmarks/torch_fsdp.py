@@ -14,34 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 
 from benchmarks import torch_workers
-from benchmarks.large_models import LEARNING_RATE, SIZES, WEIGHT_DECAY, Size, forget_peak, mib
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads, self.first, self.second = heads, nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attend, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        parts = self.attend(self.first(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(*parts, is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.second(x))))
-
-
-class Transformer(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(size.vocabulary, size.width)
-        self.positions = nn.Parameter(torch.empty(size.tokens, size.width))
-        self.blocks = nn.Sequential(*(Block(size.width, size.heads) for _ in range(size.blocks)))
-        self.norm = nn.LayerNorm(size.width)
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        x = self.norm(self.blocks(self.embedding(ids) + self.positions))
-        return functional.linear(x, self.embedding.weight)
+from benchmarks.large_models import LEARNING_RATE, SIZES, WEIGHT_DECAY, forget_peak, mib
+from benchmarks.large_torch import Transformer
 
 
 def work(rank: int, options: argparse.Namespace) -> None:

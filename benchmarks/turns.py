@@ -5,6 +5,7 @@ other cannot be compared. Here all stay alive, and all but one are stopped.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -32,24 +33,37 @@ class Race(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.home = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._numbers = itertools.count()
         self.jobs: dict[Any, Job] = {}
 
     def enter(
-        self, name: Any, command: Sequence[object], work: float, progress: Path | None = None
+        self,
+        name: Any,
+        command: Sequence[object],
+        work: float,
+        progress: Path | None = None,
+        warm_up: int = 4,
     ) -> str:
         """Starts a job, and stops it when it has warmed up. Returns its output so far."""
-        output = self.home / str(len(self.jobs))
+        output = self.home / str(next(self._numbers))
         job = self.jobs[name] = Job(command, work, output, progress)
         self.callback(job.close)
-        job.warm_up(4)
+        job.warm_up(warm_up)
         return output.read_text()
 
-    def run(self, rounds: int) -> dict[Any, float]:
-        """Each job's work a second."""
+    def run(self, rounds: int, goes_on: bool = False) -> dict[Any, float]:
+        """Each job's work a second in these rounds, or with `goes_on` also in the ones before."""
+        for job in () if goes_on else self.jobs.values():
+            job.forget_turns()
         for _ in range(rounds):
             for job in self.jobs.values():
                 job.take_turn()
         return {name: job.speed for name, job in self.jobs.items()}
+
+
+def last_numbers(output: str) -> list[float]:
+    """Those of the last whole line, without the launcher's tag."""
+    return [float(word) for word in output.split("\n")[-2].removeprefix("[0]").split()]
 
 
 class Job:
@@ -57,6 +71,9 @@ class Job:
 
     Args:
         output: Where its output goes. That is the file, unless it writes `progress`.
+
+    Attributes:
+        first_seconds: From its start to its first line.
     """
 
     def __init__(
@@ -64,15 +81,21 @@ class Job:
     ) -> None:
         cores.prefer_fast_kernels()  # for plain Keras as for tfdist
         self._work, self._progress = work, progress or output
-        self._errors, self._seconds, self._lines = output.with_suffix(".errors"), 0.0, 0
+        self._errors, self._start = output.with_suffix(".errors"), time.perf_counter()
+        self.forget_turns()
         with output.open("w") as lines, self._errors.open("w") as errors:
             self._process = subprocess.Popen(list(map(str, command)), stdout=lines, stderr=errors)
         self._family = [self._process.pid]
 
     def warm_up(self, lines: int) -> None:
+        self._await(1)
+        self.first_seconds = time.perf_counter() - self._start
         self._await(lines)
         self._family = [self._process.pid, *commands.descendants(self._process.pid)]
         self._signal(signal.SIGSTOP)
+
+    def forget_turns(self) -> None:
+        self._seconds, self._lines = 0.0, 0
 
     def take_turn(self) -> None:
         """It ends at a line, so no work is left out of the count."""
@@ -95,6 +118,8 @@ class Job:
         return max(map(int, re.findall(r"VmHWM:\s+(\d+)", "".join(reports)))) / 1024
 
     def close(self) -> None:
+        if self._process.returncode is not None:  # its id may be another process's by now
+            return
         with contextlib.suppress(OSError):
             self._family = [self._process.pid, *commands.descendants(self._process.pid)]
         self._signal(signal.SIGKILL)

@@ -47,9 +47,30 @@ def problems(v: Values) -> Iterator[str]:
             "--shard-optimizer splits slots that all replicas have alike, and with local updates "
             f"each has its own. Remove it, or {rival}."
         )
+    yield from _elastic_problems(v) if v["min_replicas"] else ()
     yield from _fsdp_problems(v)
     yield from _pipeline_problems(v)
     yield from exchange.problems(v)
+
+
+def _elastic_problems(v: Values) -> Iterator[str]:
+    if v["min_replicas"] > v["replicas"]:
+        yield f"--min-replicas {v['min_replicas']} is more than --replicas {v['replicas']}."
+    bound = {
+        "--algorithm": v["algorithm"] != "allreduce",
+        "--group-size": v["group_size"],
+        "--BN-span": v["BN_span"] > 1,
+        "--split-by-class": v["split_by_class"],
+        "--data-slice-idx": v["data_slice_idx"],
+        "--mixup-alpha": v["mixup_alpha"],  # both mix the rows of one replica
+        "--cutmix-lambda": v["cutmix_lambda"] < 1,
+    }
+    for flag in (flag for flag, is_given in bound.items() if is_given):
+        yield f"{flag} needs a fixed number of replicas. Remove it, or --min-replicas."
+    if v["no_logs"]:
+        yield "--min-replicas goes on from a run directory. Remove --no-logs."
+    if v["max_restarts"]:
+        yield "With --min-replicas the run restarts by itself. Remove --max-restarts."
 
 
 def _fsdp_problems(v: Values) -> Iterator[str]:
@@ -57,6 +78,8 @@ def _fsdp_problems(v: Values) -> Iterator[str]:
         yield f"--fsdp {v['fsdp']} does not divide the {v['replicas']} replicas."
     if v["fsdp"] > 1 and v["group_size"]:
         yield "--fsdp and --group-size both form groups. Keep one."
+    if v["tensor_parallel"] > 1 and v["group_size"]:
+        yield "A hierarchy has no tensor axis. Remove --tensor-parallel or --group-size."
     if v["fsdp"] > 1 and v["saturate_on_overflow"]:
         yield "--fsdp sums gradients before --saturate-on-overflow could clamp them. Keep one."
 

@@ -51,6 +51,11 @@ class Config:
     ipu: Ipu
     notices: tuple[str, ...] = ()
 
+    @property
+    def size(self) -> int:
+        """The number of workers."""
+        return self.workers.replicas * self.pipeline.shards * self.workers.tensor_parallel
+
     def values(self) -> dict[str, Any]:
         """Every option's value, by name."""
         topics = (dataclasses.asdict(getattr(self, name)) for name in TOPICS)
@@ -99,8 +104,10 @@ def resolve(
                 earlier.pop(old, None)
         given = _over(earlier, given)
     given |= fixed or {}
-    if launched is not None:
-        given["replicas"] = _replicas(launched, given.get("shards", 1))
+    if launched is not None and not given.get("min_replicas"):
+        given["replicas"] = _replicas(
+            launched, given.get("shards", 1), given.get("tensor_parallel", 1)
+        )
         if fresh.get("replicas", given["replicas"]) != given["replicas"]:
             notices.append(
                 f"--replicas {fresh['replicas']} has no effect: the launcher started {launched} "
@@ -133,9 +140,11 @@ def _kind(values: Values) -> str:
     return data.describe(values, values.get("given_image_size")).kind
 
 
-def _replicas(workers: int, shards: int) -> int:
-    if workers > 1 and workers % shards:
+def _replicas(workers: int, shards: int, slices: int) -> int:
+    if workers > 1 and workers % (shards * slices):
+        given = {"--shards": shards, "--tensor-parallel": slices}
+        product = " x ".join(f"{flag} {size}" for flag, size in given.items() if size > 1)
         raise UsageError(
-            f"The launcher started {workers} workers, which is no multiple of --shards {shards}."
+            f"The launcher started {workers} workers, which is no multiple of {product}."
         )
-    return max(1, workers // shards)
+    return max(1, workers // (shards * slices))

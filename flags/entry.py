@@ -36,6 +36,8 @@ _UNSPLIT = {
     "compression": "none",
     "group_size": None,
     "fsdp": 1,
+    "min_replicas": None,
+    "tensor_parallel": 1,
     "split_by_class": False,
     "data_slice_idx": (),
 }

@@ -24,7 +24,13 @@ class Workers:
         whole(1),
         1,
         "The data-parallel copies of the model. The trainer starts this many workers on this "
-        "host for each shard. Under a launcher, its size decides.",
+        "host for each shard and slice. Under a launcher, its size decides.",
+    )
+    min_replicas: int | None = option(
+        whole(1),
+        None,
+        "Makes the run elastic: it goes on with as few as this many replicas, or with more than "
+        "--replicas, and its global batch stays that of --replicas.",
     )
     distributed: bool = option(
         SWITCH,
@@ -53,11 +59,19 @@ class Workers:
         "This many consecutive replicas keep one copy of the weights, gradients and optimizer "
         "state between them. It changes no result.",
     )
+    tensor_parallel: int = option(
+        whole(1),
+        1,
+        "This many consecutive workers compute each stage together, on slices of its dense layers "
+        "and attention heads. It changes no result.",
+    )
     min_shard_size: int = option(
         whole(0),
         65536,
         "A weight with fewer elements stays whole.",
-        when=When("with --fsdp", lambda v: v["fsdp"] > 1),
+        when=When(
+            "with --fsdp or --tensor-parallel", lambda v: v["fsdp"] * v["tensor_parallel"] > 1
+        ),
     )
     timeout: float = option(
         POSITIVE,

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfdist import collectives
 from tfdist.errors import UsageError, require_count
+from tfdist.kernels import layers
 from tfdist.models.checks import require_choice, require_share
 from tfdist.models.ends import Shape
 
@@ -68,23 +69,9 @@ class BatchNorm(keras.layers.BatchNormalization):
     def call(
         self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        on_images = len(inputs.shape) == 4 and self.axis in (-1, 3)
-        if not on_images or self.synchronized or self.renorm or mask is not None:
-            return super().call(inputs, training=training, mask=mask)
-        learning = bool(training and self.trainable)
-        moving = (None, None) if learning else (self.moving_mean, self.moving_variance)
-        outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            inputs, *_affine(self, inputs), *moving, epsilon=self.epsilon, is_training=learning
-        )
-        if learning:
-            # The kernel returns the unbiased variance, and Keras keeps the biased one.
-            count = tf.cast(tf.size(inputs) // inputs.shape[-1], tf.float32)
-            self._update_moving(mean, variance * (tf.maximum(count - 1, 1) / count))
-        return outputs
-
-    def _update_moving(self, mean: tf.Tensor, variance: tf.Tensor) -> None:
-        for average, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            average.assign(average * self.momentum + value * (1 - self.momentum))
+        if layers.can_fuse(self, inputs, mask):
+            return layers.batch_norm(self, inputs, training)
+        return super().call(inputs, training=training, mask=mask)
 
 
 @keras.saving.register_keras_serializable("tfdist")
@@ -113,7 +100,7 @@ class PooledBatchNorm(BatchNorm):
             return [x / tf.maximum(total, 1) for x in sums]  # a whole pool may be without rows
 
         outputs, mean, variance = _normalise(self, inputs, average)
-        self._update_moving(mean, variance)
+        layers.update_moving(self, mean, variance)
         return outputs
 
     def get_config(self) -> dict[str, object]:
@@ -188,20 +175,11 @@ class GroupNorm(keras.Layer):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
-def _affine(layer: keras.Layer, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The layer's gamma and beta in float32, neutral where it has none."""
-    channels = inputs.shape[-1]
-    return (
-        tf.cast(layer.gamma, tf.float32) if layer.scale else tf.ones(channels),
-        tf.cast(layer.beta, tf.float32) if layer.center else tf.zeros(channels),
-    )
-
-
 def _normalise(
     layer: keras.Layer, inputs: tf.Tensor, average: Callable[..., list[tf.Tensor]]
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The outputs, mean and variance. `average` gives the mean of each of its arguments."""
-    x, (gamma, beta) = tf.cast(inputs, tf.float32), _affine(layer, inputs)
+    x, (gamma, beta) = tf.cast(inputs, tf.float32), layers.affine(layer, inputs)
     if layer.stable:
         (mean,) = average(x)
         centred = x - mean

@@ -295,6 +295,7 @@ class JoinTest(workers.TestCase):
                 )
 
     @parameterized.parameters(["RANK", *extra("TF_CONFIG")])
+    @workers.extra_test
     def test_workers_that_only_have_variables(self, kind):
         first, second = commands.free_addresses(2)
         host, port = first.split(":")

@@ -60,12 +60,12 @@ class CollectivesTest(workers.TestCase):
         self.assertLess(threads_after(100) - warm, 50)
 
     # The test of the gradients takes every reduction through both transports.
-    @parameterized.parameters("sum", "min", *extra("mean", "max", "product"))
+    @parameterized.parameters(["sum", *extra("min", "mean", "max", "product")])
     @workers.on(3, transports=("tensorflow",))
     def test_reductions_on_tensorflow(self, op):
         self.check_reduction(op)
 
-    @parameterized.parameters("mean", "max", "product", *extra("sum", "min"))
+    @parameterized.parameters(["mean", *extra("max", "product", "sum", "min")])
     @workers.on(3)
     def test_reductions_on_mpi(self, op):
         self.check_reduction(op)
@@ -91,6 +91,7 @@ class CollectivesTest(workers.TestCase):
                     self.assertHolds(piece, np.split(rounded, self.size)[self.rank], dtype)
 
     @everywhere
+    @workers.extra_test
     def test_moves(self):
         def moves(*tensors):
             return (
@@ -136,6 +137,7 @@ class CollectivesTest(workers.TestCase):
         )
 
     @everywhere
+    @workers.extra_test
     def test_allgather_of_ragged_rows(self):
         values = [value_of(rank, (2 * rank, 3)) for rank in range(self.size)]
         mine = tf.constant(values[self.rank])
@@ -186,6 +188,7 @@ class CollectivesTest(workers.TestCase):
         self.assertEqual(int(state), (0 + 2 + 4) * self.size + 500)
 
     @on_three
+    @workers.extra_test
     def test_gradients_are_those_of_the_sum_of_all_losses(self):
         size = self.size
         cases = {
@@ -254,6 +257,7 @@ class CollectivesTest(workers.TestCase):
         self.assertTrue((self.folder / "late").exists())
 
     @on_three
+    @workers.extra_test
     def test_send_does_not_wait_for_receive(self):
         transport, right, left = self.strategy.transport, (self.rank + 1) % 3, (self.rank - 1) % 3
 

@@ -23,6 +23,7 @@ from tfdist.optimizers import (
     LossScale,
     Shard,
 )
+from tfdist.sharding.layout import layout_of
 
 WRAPPERS = {
     "Shard": Shard,
@@ -75,6 +76,8 @@ def strategy_for(features, **options):
         options |= {"stages": 2, "micro_batches": 2, "splits": ["m"]}
     if "fsdp" in features:
         options |= {"fsdp": 2, "min_shard_size": 0 if "Compress" in features else 10}
+    if "tensor" in features:
+        options |= {"tensor": 2, "min_shard_size": 0 if "Compress" in features else 10}
     for name in HIERARCHIES.keys() & set(features):
         return tfdist.HierarchicalStrategy(**HIERARCHIES[name], **options)
     return tfdist.MeshStrategy(**options)
@@ -112,6 +115,7 @@ class CombinationsTest(oracle.TestCase):
         method = next((METHODS[name] for name in features if name in METHODS), replicas.exact)
         run = replicas.Replicas(
             [oracle.reference(build, lambda: plain_for(features)) for _ in range(count)],
+            [layout_of(weight).sliced for weight in model.trainable_weights],
             mesh.fsdp.size,
         )
         start = run.shaped(run.common)
@@ -146,6 +150,7 @@ class CombinationsTest(oracle.TestCase):
         (4, "LocalSGD"),
         *workers.extra(*((4, name) for name in ("Shard", *METHODS, "async hierarchy"))),
     )
+    @workers.extra_test
     def test_a_stage_without_a_weight_to_train(self, name):
         def build():
             model = stack()
@@ -155,6 +160,7 @@ class CombinationsTest(oracle.TestCase):
         self.assertTrainsRight((name, "stages"), build)
 
     @workers.on_each(*workers.extra((4, "Compress"), (4, "LocalSGD")), (4, "Shard"))
+    @workers.extra_test
     def test_a_weight_that_two_stages_share(self, name):
         self.assertTrainsRight((name, "stages", "Accumulate"), with_a_tied_layer)
 
@@ -199,6 +205,7 @@ class CombinationsTest(oracle.TestCase):
         *workers.extra((4, "PowerSGD", "Shard"), (4, "ADMM", "LossScale")),
         *workers.extra((4, "Shard", "async hierarchy"), (4, "Shard", "hierarchy")),
     )
+    @workers.extra_test
     def test_a_saved_pipeline_goes_on_in_mid_round(self, *features):
         def plain(features):
             inner = plain_for(features)

@@ -50,6 +50,7 @@ class StreamTest(workers.TestCase):
             self.assertAllEqual(ours, theirs)
 
     @parameterized.parameters(range(3))
+    @workers.extra_test
     def test_any_layout_reads_the_same_permutations(self, seed):
         random = np.random.default_rng(seed)
         count, batch_size, workers = (int(random.integers(*r)) for r in ((9, 40), (1, 9), (2, 5)))
@@ -71,7 +72,7 @@ class StreamTest(workers.TestCase):
 
     @parameterized.parameters(
         ("imagenet", files.write_imagenet, 16, tf.float32),
-        ("cifar-10", files.write_cifar, 32, tf.uint8),
+        *workers.extra(("cifar-10", files.write_cifar, 32, tf.uint8)),
     )
     def test_files_give_the_same_images_on_any_layout(self, name, write, side, dtype):
         records = data.load(name, write(self.folder, 10), image_size=side, cache=False).train

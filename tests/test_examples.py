@@ -1,5 +1,6 @@
 """The examples and the code in the docs, run as they are on two workers."""
 
+import ast
 import contextlib
 import io
 import re
@@ -8,7 +9,8 @@ import runpy
 import keras
 from absl.testing import parameterized
 
-from tests.support import oracle, workers
+import tfdist
+from tests.support import commands, oracle, workers
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,7 +28,7 @@ def runs_here(page):
 
 
 class ExamplesTest(workers.TestCase):
-    @parameterized.parameters(workers.extra(*EXAMPLES) or EXAMPLES[:1])
+    @parameterized.parameters(EXAMPLES[:1] + list(workers.extra(*EXAMPLES[1:])))
     @workers.on(2)
     def test_example_learns(self, name):
         with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -53,3 +55,19 @@ class ExamplesTest(workers.TestCase):
         for page in PAGES:
             for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
                 self.assertTrue((page.parent / target).exists(), f"{page.name} links to {target}")
+
+    def test_the_messages_of_the_troubleshooting_page_exist(self):
+        paths = [path for top in (ROOT / "tfdist").iterdir() for path in top.rglob("*.py")]
+        paths += (ROOT / "tfdist").glob("*.py")
+        nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
+        texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+        quoted = re.findall(r"(?m)^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+        self.assertGreater(len(quoted), 20)
+        self.assertEmpty([text for text in quoted if text not in texts])
+
+    def test_the_site_builds_with_every_public_name(self):
+        done = commands.python("-m", "mkdocs", "build", "--strict", "--site-dir", self.folder)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        page = (self.folder / "api.html").read_text()
+        names = [*tfdist.__all__, *tfdist.optimizers.__all__, *tfdist.callbacks.__all__]
+        self.assertEmpty([name for name in set(names) - {"models"} if f".{name}" not in page])

@@ -1,6 +1,5 @@
 """The ways that a sum takes for the sake of speed: shared memory, and buckets that leave early."""
 
-import contextlib
 import sys
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tests.support import commands, oracle, workers
+from tests.support import commands, links, oracle, workers
 from tests.support.oracle import batched, network, reference, sgd, table
 from tfdist import collectives
 from tfdist.comm import host, overlap
@@ -54,6 +53,43 @@ class SharedMemoryTest(oracle.TestCase):
         for each in (run, tf.function(run)):
             for total, values in zip(*map(tf.nest.flatten, (each(mine), calls)), strict=True):
                 self.assertAllEqual(total, sum(values))
+
+    @workers.on(2, *workers.extra(3))
+    def test_large_tensors_are_weighted_and_summed_where_they_are(self):
+        random, transport = np.random.default_rng(0), self.strategy.transport
+        shapes = (300, 1000), (7,), (40_000,), (3, 50_000)
+        values = [random.normal(size=(self.size, *shape)).astype("float32") for shape in shapes]
+        factors = np.arange(self.size, dtype="float32")
+        mine = [tf.constant(v[self.rank] if self.rank else v[0] * np.nan) for v in values]
+        before = [tensor.numpy() for tensor in mine]
+
+        def run(mine, factor):
+            return overlap.allreduce(transport, [*mine, mine[0]], 1 << 20, factor, [factor])
+
+        expected = [sum(f * term for f, term in zip(factors, v, strict=True)) for v in values]
+        for each in (run, tf.function(run)):
+            totals = each(mine, tf.constant(factors[self.rank]))
+            self.assertIdentical(totals, [factors.sum(), *expected, expected[0]])
+        self.assertIdentical(mine, before)
+
+    @workers.on(2)
+    def test_large_broadcasts(self):
+        transport, values = self.strategy.transport, np.arange(1 << 20, dtype="float32")
+        mine = tf.constant(values * self.rank)
+        self.assertAllEqual(transport.broadcast(mine, 1), values)
+        self.assertAllEqual(transport.broadcast(mine > 0, 1), values > 0)
+        self.assertAllEqual(transport.subgroup([self.rank]).broadcast(mine), mine)
+        spec = tf.TensorSpec(values.shape if self.rank else [None])  # as for the chief's batch
+        self.assertAllEqual(tf.function(lambda x: transport.broadcast(x, 1), [spec])(mine), values)
+
+    @workers.on(2)
+    def test_sums_stay_right_after_a_mismatch_and_around_the_ring(self):
+        transport = self.strategy.transport
+        with self.assertRaises(MismatchError):
+            transport.allreduce(tf.zeros([20_000 * (1 + self.rank)]))
+        values = np.arange(shared_memory._RINGS_BYTES // 3, dtype="int32")
+        total = transport.allreduce(tf.constant(values * (1 + self.rank)))
+        self.assertTrue(np.array_equal(total, 3 * values))
 
     @workers.on(3)
     def test_an_unbalanced_allgather_needs_few_polls(self):
@@ -113,13 +149,8 @@ class ManyWorkersTest(oracle.TestCase):
 
 
 class OverlapTest(oracle.TestCase):
-    @contextlib.contextmanager
     def as_across_hosts(self):
-        with (
-            mock.patch.multiple(self.strategy.transport, create=True, _reducer=None, overlaps=True),
-            mock.patch.object(overlap, "_SMALLEST_BYTES", 1),
-        ):
-            yield
+        return links.as_across_hosts(self.strategy.transport)
 
     @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
     def test_the_weights_of_one_device(self):

@@ -84,15 +84,17 @@ class E5Test(workers.TestCase):
 
     @parameterized.parameters(
         ("", "raise OSError('no luck')", "rank 2 failed: OSError: no luck"),
-        ("", KILL, "rank 2 was killed by signal 9"),
-        ("", FREEZE, "rank 2 has given rank 0 no sign of life"),
-        ("time.sleep(200)", "", "rank 2 did not join the job within 3 s"),
-        ("sys.exit()", "", "rank 2 exited without joining the job"),
-        (
-            "",
-            "world.all_gather_object('another place', 0, range(3), 3)",
-            "rank 0 failed: WorkerError: Rank 2 did not come to the end within 3 s. Rank 0 waits "
-            "for the end, but rank 2 waits for another place.",
+        *extra(
+            ("", KILL, "rank 2 was killed by signal 9"),
+            ("", FREEZE, "rank 2 has given rank 0 no sign of life"),
+            ("time.sleep(200)", "", "rank 2 did not join the job within 3 s"),
+            ("sys.exit()", "", "rank 2 exited without joining the job"),
+            (
+                "",
+                "world.all_gather_object('another place', 0, range(3), 3)",
+                "rank 0 failed: WorkerError: Rank 2 did not come to the end within 3 s. "
+                "Rank 0 waits for the end, but rank 2 waits for another place.",
+            ),
         ),
     )
     def test_the_rank_and_the_cause_come_first(self, early, late, cause):
@@ -107,9 +109,11 @@ class E5Test(workers.TestCase):
 
     @parameterized.parameters(
         ("", "raise OSError('no luck')", "rank 2 failed: OSError: no luck"),
-        ("", KILL, "rank 2 was killed"),
-        ("", FREEZE, "rank 2 has given rank 0 no sign of life"),
-        ("time.sleep(200)", "", "Not all of the MPI workers started within 3 s"),
+        *extra(
+            ("", KILL, "rank 2 was killed"),
+            ("", FREEZE, "rank 2 has given rank 0 no sign of life"),
+            ("time.sleep(200)", "", "Not all of the MPI workers started within 3 s"),
+        ),
     )
     def test_under_a_foreign_launcher(self, early, late, cause):
         done = self.run_job(early, late, mpiexec="mpiexec.gforker")
@@ -124,6 +128,7 @@ class E5Test(workers.TestCase):
             ("replicas", "raise OSError('no luck')", "rank 1 failed: OSError: no luck"),
         ),
     )
+    @workers.extra_test
     def test_in_the_middle_of_training(self, layout, action, cause):
         (script := self.folder / "job.py").write_text(IN_TRAINING)
         words = "-m", "tfdist.launch", "-n", 2, script, layout, action
@@ -137,6 +142,7 @@ class E5Test(workers.TestCase):
         ("time.sleep(6)", None),
         ("import atexit; atexit.register(time.sleep, 6)", "mpiexec.gforker"),  # the others are done
     )
+    @workers.extra_test
     def test_a_slow_worker_is_no_failure(self, late, mpiexec):
         done = self.run_job(late=late, mpiexec=mpiexec)
         self.assertEqual((done.returncode, done.stderr), (0, ""))
@@ -147,6 +153,7 @@ class E5Test(workers.TestCase):
         ("import a_missing_module", "", 1, 1),
         *extra(("", "raise OSError", 1, 3), ("", "sys.exit(2)", 2, 1)),
     )
+    @workers.extra_test
     def test_only_what_may_pass_is_tried_again(self, early, late, status, starts):
         done = self.run_job(early, late, "--max-restarts", 2)
         self.assertEqual(
@@ -166,6 +173,7 @@ class E5Test(workers.TestCase):
             (0, "time.sleep(9)", None),
         ),
     )
+    @workers.extra_test
     def test_on_the_tensorflow_transport_without_a_launcher(self, odd_one, action, cause):
         cluster = {"worker": commands.free_addresses(2)}
         with contextlib.ExitStack() as stack:

@@ -80,6 +80,7 @@ class E11Test(workers.TestCase):
         ("easgd._Centre, 'handle'", "the asynchronous server's thread"),
         *extra(("ProgressThread, '_advance'", "MPI's progress thread")),
     )
+    @workers.extra_test
     def test_an_exception_in_a_thread_of_the_transport(self, method, thread):
         done = self.launch(2, ASYNCHRONOUS, f"spoil({method}, {thread!r})")
         self.assertCause(done, f"rank 0 failed in {thread}: OSError: no luck")
@@ -139,6 +140,7 @@ class E11Test(workers.TestCase):
             (3, 1, "raise OSError('no luck')", "rank 1 (failed: OSError: no luck|has died)"),
         ),
     )
+    @workers.extra_test
     def test_without_a_launcher_all_others_name_the_one_that_broke(self, size, rank, action, cause):
         cluster = {"worker": commands.free_addresses(size)}
         with contextlib.ExitStack() as stack:
@@ -170,7 +172,7 @@ class E11Test(workers.TestCase):
     def test_no_shared_memory_for_sums(self):
         program = f"{WITH_TENSORFLOW}tfdist.collectives.allreduce(tf.ones(10**6))"
         done = self.run_with_shared_memory("3m", LAUNCH, program)
-        self.assertCause(done, r"rank . failed: UsageError: /dev/shm is full: .* need 4.0 MiB")
+        self.assertCause(done, r"rank . failed: UsageError: /dev/shm is full: .* need 6.2 MiB")
 
     @parameterized.parameters(
         (LAUNCH, "rank 1 was killed by SIGBUS, because /dev/shm is full"),

@@ -69,6 +69,7 @@ class FormatsTest(TestCase):
         loaded.run_eagerly = True
         self.assertAllClose(fit(loaded, 1).get_weights(), self.later)
 
+    @workers.extra_test
     def test_a_run_directory_resumes(self, fixtures):
         run = self.copy(fixtures) / "run"
         before, stored = rows(run / "training.csv"), file.read(run / "ckpt-4.npz")

@@ -55,6 +55,14 @@ def deep(count=6, **options):
     return network(*(layers.Dense(8, "tanh", **options) for _ in range(count)))
 
 
+def constrained():
+    bounded, penalty = keras.constraints.MaxNorm(0.5), keras.regularizers.OrthogonalRegularizer(0.1)
+    return network(
+        layers.Dense(6, kernel_constraint=bounded, kernel_regularizer=penalty),
+        layers.SpectralNormalization(layers.Dense(4)),
+    )
+
+
 class TestCase(oracle.TestCase):
     def sharding(self, **options):
         options = {"fsdp": -1, "min_shard_size": 0, **options}
@@ -87,11 +95,13 @@ class RunsTest(workers.TestCase):
 
 class AnyShapeTest(TestCase):
     @workers.on(3, *extra(2, 4), transports=("mpi", *extra("tensorflow")))
+    @workers.extra_test
     def test_h1_a_language_model_with_tied_weights(self):
         model, _ = self.assertTrainsAsOne(language_model, data=tokens(17))
         self.assertTrue(all(map(shards.store_of, model.weights)))
 
     @workers.on(2, transports=("tensorflow",))
+    @workers.extra_test
     def test_h1_on_the_tensorflow_transport(self):
         self.assertTrainsAsOne(loop="tfdist.fit")
 
@@ -122,6 +132,7 @@ class AnyShapeTest(TestCase):
         self.assertEqual([strategy.layout_of(v).local_size for v in (kernel, bias)], [20, 8])
 
     @workers.on(4)
+    @workers.extra_test
     def test_beside_stages(self):
         def optimizer():
             return sgd(global_clipnorm=0.1)
@@ -136,6 +147,7 @@ class AnyShapeTest(TestCase):
         self.assertSame(model.predict(table(5)[0], verbose=0), ref(table(5)[0]))
 
     @workers.on(*ALL_SIZES)
+    @workers.extra_test
     def test_recomputation_loss_scaling_and_accumulation(self):
         def optimizer():
             return Accumulate(LossScale(Shard(sgd())), 2)
@@ -196,24 +208,19 @@ _BY_DEFAULT = "clipnorm", "ema", "Lamb", "Adafactor"
 
 class WholeVariablesTest(TestCase):
     @workers.in_turn(*_BY_DEFAULT, *extra(*(n for n in OPTIMIZERS if n not in _BY_DEFAULT)))
+    @workers.extra_test
     def test_h2_optimizers(self, name):
         model, _ = self.assertTrainsAsOne(optimizer=OPTIMIZERS[name])
         slots = [v for v in model.optimizer.variables if tuple(v.shape) == (5, 8)]
         self.assertTrue(slots and all(map(shards.store_of, slots)))
 
     @workers.on(*ALL_SIZES)
+    @workers.extra_test
     def test_h2_penalties_constraints_and_weights_that_a_layer_sets(self):
-        def build():
-            bounded = keras.constraints.MaxNorm(0.5)
-            penalty = keras.regularizers.OrthogonalRegularizer(0.1)
-            return network(
-                layers.Dense(6, kernel_constraint=bounded, kernel_regularizer=penalty),
-                layers.SpectralNormalization(layers.Dense(4)),
-            )
-
-        self.assertTrainsAsOne(build)
+        self.assertTrainsAsOne(constrained)
 
     @workers.on(*ALL_SIZES)
+    @workers.extra_test
     def test_h2_frozen_and_quantized_weights_under_lora(self):
         def build():
             model = deep(2)
@@ -271,6 +278,7 @@ class WholeVariablesTest(TestCase):
         self.assertTrainsAsOne(Distilling, lambda: Accumulate(sgd(), window), plain=sgd)
 
     @workers.on(2, *extra(3))
+    @workers.extra_test
     def test_a_loop_of_ones_own_may_look_at_the_gradients(self):
         def train(model, run, data, clips):
             def step(x, y):
@@ -353,7 +361,7 @@ class StartTest(TestCase):
 
     @workers.on(3)
     def test_bad_arguments(self):
-        with self.assertRaisesRegex(UsageError, "3 replicas cannot be divided .* one of 1, 3"):
+        with self.assertRaisesRegex(UsageError, "3 workers cannot be divided .* fsdp=1; fsdp=3"):
             tfdist.FullyShardedStrategy(2)
         with self.assertRaisesRegex(UsageError, "group_size"):
             tfdist.FullyShardedStrategy(0)
@@ -367,6 +375,7 @@ class StartTest(TestCase):
 
 class MemoryTest(TestCase):
     @workers.on(2, *extra(3))
+    @workers.extra_test
     def test_h4_weights_slots_and_sums_are_shards(self):
         model = self.sharded(deep, lambda: Accumulate(optimizers.Adam(), 2))
         model.fit(*table(8), batch_size=4, verbose=0)
@@ -444,11 +453,13 @@ class Routed(keras.Layer):
 
 class OrderTest(TestCase):
     @workers.on(3, *extra(2, 4), transports=("mpi", *extra("tensorflow")))
+    @workers.extra_test
     def test_h5_a_branch_on_the_data(self):
         # Eagerly an expert that is not run has no gradient. In a graph it has zeros.
         self.assertTrainsAsOne(lambda: network(Routed()), eager_oracle=False)
 
     @workers.on(2, *extra(3))
+    @workers.extra_test
     def test_h5_a_loop_whose_length_depends_on_the_rows(self):
         def build():
             ends = layers.GRU(4, return_sequences=True), layers.Dense(7, "softmax")
@@ -488,6 +499,7 @@ class OrderTest(TestCase):
 
 class UseTest(TestCase):
     @workers.on_each((2, 1), (2, 2), *extra((3, 1), (4, 1), (4, 2)))
+    @workers.extra_test
     def test_h8_predict_call_save_load_and_export(self, stages):
         layout, (x, y) = {"stages": stages}, table(8)
         model, ref = self.sharded(deep, layout=layout), reference(deep)

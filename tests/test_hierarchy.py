@@ -49,6 +49,7 @@ class SyncTest(TestCase):
             self.assertEqual(sum(between[::group_size]), sum(between))
 
     @workers.on_each((4, "tfdist.fit"), *workers.extra((4, "model.fit")))
+    @workers.extra_test
     def test_fit_with_unequal_parts_and_sparse_gradients(self, loop):
         def build():
             layers = keras.layers.Embedding(9, 2), keras.layers.Flatten()
@@ -166,6 +167,7 @@ class AsyncTest(TestCase):
         self.assertSame(run.consensus, [0.75**2])
 
     @workers.on_each(*((delay + 1, delay) for delay in range(3)), *workers.extra((4, 3)))
+    @workers.extra_test
     def test_the_limit_of_a_constant_delay(self, delay):
         limit = 2 * np.sin(np.pi / (4 * delay + 2))
         for factor in (0.85, 1.15):
@@ -190,6 +192,7 @@ class AsyncTest(TestCase):
         self.assertSameOnAllWorkers(run.consensus)
 
     @workers.on(2)
+    @workers.extra_test
     def test_in_fit_a_group_goes_ahead_of_one_that_stands_still(self):
         strategy, gate = hierarchy(1, "async"), self.folder / "ahead"
 

@@ -129,7 +129,7 @@ class HostsTest(workers.TestCase):
         self.assertEqual((done.returncode, done.stderr), (0, ""))
         commands.wait_until(lambda: not any(map(commands.is_running, family)), seconds=10)
 
-    @parameterized.parameters("at exit", "itself")
+    @parameterized.parameters(["at exit", *workers.extra("itself")])
     def test_no_worker_closes_its_links_while_another_still_talks(self, finalizes):
         with self.launch(LEAVE_LATE, finalizes) as job:
             done = commands.finish(job)
@@ -144,6 +144,7 @@ class HostsTest(workers.TestCase):
         commands.wait_until(lambda: not any(map(commands.is_running, pids)), seconds=20)
 
     @parameterized.parameters(["tensorflow mpi", *workers.extra("tensorflow")])
+    @workers.extra_test
     def test_the_weights_of_one_device_until_a_link_is_cut(self, transports):
         with self.launch(TRAIN_UNTIL_CUT, *transports.split()) as job:
             pids, family = self.first_lines(job), commands.descendants(job.pid)

@@ -14,6 +14,7 @@ from tests.support import oracle, workers
 from tests.support.oracle import batched, network, sgd, table
 from tfdist import internals
 from tfdist.errors import UsageError
+from tfdist.internals import tracing
 
 
 class InternalsTest(workers.TestCase):
@@ -194,6 +195,13 @@ class InternalsTest(workers.TestCase):
         self.assertEqual(
             tf.function(lambda x: internals.copy_op(call, [x]).outputs[0])(tf.ones([1])), 2
         )
+
+    def test_a_copy_keeps_the_marks_of_an_op(self):
+        with tf.Graph().as_default():
+            op = tf.identity(1.0).op
+            tracing.mark(op, "some", [1, 2])
+            copy = internals.copy_op(op, op.inputs)
+        self.assertEqual([tracing.marked(copy, name) for name in ("some", "other")], [[1, 2], None])
 
     def test_a_pending_variable_waits_for_its_first_use(self):
         variable, initializer = keras.Variable([0.0]), mock.Mock(return_value=tf.ones([1]))

@@ -79,8 +79,10 @@ class LaunchTest(workers.TestCase):
 
     @parameterized.parameters(
         ("os._exit(7)", 7, "rank 1 exited with status 7"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by signal 9"),
-        ("world.Abort(3)", None, "tfdist: rank"),
+        *workers.extra(
+            ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by signal 9"),
+            ("world.Abort(3)", None, "tfdist: rank"),
+        ),
     )
     def test_a_failing_worker_ends_the_job(self, failure, status, message):
         with self.launch(
@@ -108,7 +110,7 @@ class LaunchTest(workers.TestCase):
         self.assertEqual((done.returncode, done.stdout), (1, "[1] last words\n"))
         self.assertIn("rank 1 was ended by MPI", done.stderr)
 
-    @parameterized.parameters(signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+    @parameterized.parameters([signal.SIGINT, *workers.extra(signal.SIGTERM, signal.SIGKILL)])
     def test_no_port_is_open_and_no_process_is_left(self, number):
         with self.launch(WAIT) as job:
             self.assertEqual([job.stdout.readline()[4:] for _ in range(2)], ["ready\n"] * 2)
@@ -186,7 +188,8 @@ class ChildProcessTest(workers.TestCase):
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Popen", ".fork"))
         }
-        self.assertEqual(starters, {"runtime/process.py"})
+        forks_without_exec = "runtime/elastic/spares.py"
+        self.assertEqual(starters, {"runtime/process.py", forks_without_exec})
 
     @parameterized.parameters(True, False)
     def test_stop_kills_only_after_the_grace_period(self, new_session):

@@ -11,7 +11,7 @@ LAYERS = (
     ("notices", "types"),
     ("internals",),
     ("graph",),
-    ("micro_batch",),
+    ("micro_batch", "kernels"),
     ("comm",),
     ("sharding",),
     ("collectives",),
@@ -21,11 +21,11 @@ LAYERS = (
     ("parallel",),
     ("keras_compat",),
     ("strategies", "checkpoint", "pipeline"),
-    ("loop", "callbacks", "verification"),
+    ("loop", "callbacks", "verification", "planner"),
     ("models", "data"),
     ("flags",),
     ("trainer",),
-    ("train", "evaluate", "average", "upload", "compare", "check", "launch"),
+    ("train", "evaluate", "average", "upload", "compare", "check", "launch", "runner"),
 )
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 

@@ -55,6 +55,7 @@ class Summing(keras.optimizers.SGD):
 
 class LayoutTest(oracle.TestCase):
     @workers.on(4)
+    @workers.extra_test
     def test_layout_of_and_summary(self):
         strategy = tfdist.MeshStrategy(stages=2, micro_batches=2, splits=["m"], timeout=120)
         with strategy.scope():
@@ -139,6 +140,7 @@ class LayoutTest(oracle.TestCase):
         self.assertEqual(sent.call_count, 1)
 
     @workers.on_each((2, 0.5, 1), *workers.extra((3, 120, 25)))
+    @workers.extra_test
     def test_e9_the_chief_may_be_late_to_a_save(self, timeout, delay):
         for wrap in (Shard, lambda inner: Accumulate(inner, 4), lambda inner: LocalSGD(inner, 4)):
             model = self.distributed(network, lambda wrap=wrap: wrap(sgd()), run_eagerly=True)

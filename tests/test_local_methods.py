@@ -98,6 +98,7 @@ class EASGDTest(TestCase):
         (4, "sync", 0.1, 0.39, 0.399),  # the limit is 0.39583
         (2, "round_robin", 1.0, 0.62, 0.72),  # and here 2 / 3
     )
+    @workers.extra_test
     def test_the_limit_of_stability(self, mode, rate, stable, unstable):
         for alpha in (stable, unstable):
             run = self.start(lambda a=alpha: EASGD(SGD(rate), a, mode=mode), traced=True)
@@ -257,6 +258,7 @@ class FitTest(TestCase):
             (2, lambda: ADMM(SGD(0.1), 4, 0.1)),
         ),
     )
+    @workers.extra_test
     def test_evaluation_and_files_have_the_consensus(self, optimizer):
         """Evaluating and saving after each epoch changes nothing, and a loaded model goes on."""
         data, held_out = oracle.table(48), oracle.table(8, seed=1)

@@ -100,6 +100,7 @@ class NetworksTest(workers.TestCase):
         ("resnext", "mixed_bfloat16"),
         ("resnext", "mixed_float16"),
     )
+    @workers.extra_test
     def test_gradients_at_each_precision(self, name, policy):
         self.addCleanup(keras.config.set_dtype_policy, "float32")
         keras.config.set_dtype_policy(policy)
@@ -116,7 +117,9 @@ class NetworksTest(workers.TestCase):
         self.assertContainsSubset({w.dtype for w in model.non_trainable_weights}, {"float32"})
         self.assertEqual(model.layers[2].compute_dtype, policy.removeprefix("mixed_"))
 
-    @parameterized.parameters("bn_mlp", "resnet", "resnext", "efficientnet", "squeezenet")
+    @parameterized.parameters(
+        ["bn_mlp", *workers.extra("resnet", "resnext", "efficientnet", "squeezenet")]
+    )
     def test_networks_load_in_safe_mode(self, name):
         model = TINY_NETWORKS[name](*ODD)
         model.save(self.folder / "model.keras")
@@ -139,7 +142,7 @@ class NetworksTest(workers.TestCase):
 
     @parameterized.parameters(
         ("resnet", {}, "b1_0", "b1_0_2"),
-        ("efficientnet", {"proxy_norm": False, "se": False}, "block2a", "block3a"),
+        *workers.extra(("efficientnet", {"proxy_norm": False, "se": False}, "block2a", "block3a")),
     )
     def test_a_seed_repeats_the_weights_and_kernels_differ(self, name, options, one, other):
         def kernels(seed):

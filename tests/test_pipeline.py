@@ -95,6 +95,7 @@ class SchedulesTest(PipelineCase):
     @workers.on_each(
         *(workers.extra(*CASES) or [case for i, case in enumerate(CASES) if i in (0, 4, 6, 9, 14)])
     )
+    @workers.extra_test
     def test_gives_the_weights_of_one_device(self, schedule, stages, micro_batches):
         """The last batch has one row: fewer micro-batches than stages, and an idle replica."""
         chunks = 2 if schedule == "interleaved" else 1
@@ -151,7 +152,7 @@ class GuaranteesTest(PipelineCase):
 
         with self.assertRaisesRegex(UsageError, "noise.* changes variable .* in the forward pass"):
             self.piped((2, 2, "1f1b", ["z"]), build).train_on_batch(*table(4))
-        with self.assertRaisesRegex(UsageError, "2 workers .* 3 stages. Use one of 1, 2"):
+        with self.assertRaisesRegex(UsageError, "2 workers .* stages=3. These fit: stages=2; st"):
             tfdist.PipelineStrategy(3, 2)
 
     @workers.on(2)
@@ -234,6 +235,7 @@ class UnusualModelsTest(PipelineCase):
         self.assertTrainsLike("model.fit", model, data, ref, data, epochs=1)
 
     @workers.on(2)
+    @workers.extra_test
     def test_a_metric_on_the_first_stage_and_a_loop_under_xla(self):
         def note(layer, x):
             layer.mean.update_state(x)
@@ -314,6 +316,7 @@ class CompositionTest(PipelineCase):
         self.assertTrainsLike("model.fit", model, data, oracle.reference(stack), data, epochs=1)
 
     @workers.on(2)
+    @workers.extra_test
     def test_callbacks_evaluate_predict_and_save(self):
         def optimizer():
             return keras.optimizers.Nadam(0.1, use_ema=True, ema_momentum=0.5)
@@ -385,6 +388,7 @@ class CompositionTest(PipelineCase):
                     call()
 
     @workers.on(4)
+    @workers.extra_test
     def test_replicas_read_shards_and_pool_batch_norm(self):
         """No seed is shared, and the second stages read other rows than the first."""
 
@@ -408,6 +412,7 @@ class CompositionTest(PipelineCase):
         self.assertTrainsLike("model.fit", model, data, ref, batched((x, y), 8), epochs=1)
 
     @workers.on(2)
+    @workers.extra_test
     def test_recomputation_keeps_masks_and_moving_statistics(self):
         """Against accumulation in one piece, in float16: on two stages, and in turn on one."""
 

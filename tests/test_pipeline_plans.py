@@ -11,7 +11,7 @@ from keras import layers
 import tfdist
 from tests.support import commands, workers
 from tfdist.errors import UsageError
-from tfdist.parallel.pipeline import costs
+from tfdist.parallel import costs
 from tfdist.parallel.pipeline.schedules import Action
 from tfdist.pipeline import partition, schedules
 

@@ -143,6 +143,7 @@ class SubclassedTest(PipelineCase):
         (2, "model.fit", None),
         *workers.extra((4, "tfdist.fit", ["block_1"]), (1, "model.fit", ["top"])),
     )
+    @workers.extra_test
     def test_trains_evaluates_predicts_and_saves(self, loop, splits):
         (x, _), data = table(10), batched(table(10), 8)
         model = self.piped((2, 3, "1f1b", splits), Handmade, metrics=["acc"])

@@ -18,6 +18,7 @@ from tests.support.twins import table
 from tests.support.workers import extra
 from tfdist import internals
 from tfdist.errors import UsageError
+from tfdist.kernels import segments
 from tfdist.optimizers import Accumulate, LossScale, Shard
 from tfdist.parallel.units import Units
 
@@ -132,10 +133,12 @@ class SameResultTest(TestCase):
         self.assertNotEmpty(graphs)
 
     @workers.on_each((3, 2), *extra((1, 1), (2, 1)))
+    @workers.extra_test
     def test_blocks_with_added_losses(self, window):
         self.assertRecomputes(blocks, window)
 
     @workers.on(2, *extra(1, 3))
+    @workers.extra_test
     def test_a_subclassed_model_with_collectives_and_a_loss_of_the_whole_batch(self):
         self.assertRecomputes(Subclassed, loss=dice)
 
@@ -176,6 +179,7 @@ class SameResultTest(TestCase):
         (2, "tfdist.fit", "mixed_float16", lambda: LossScale(Shard(Accumulate(sgd(), 2)), 128.0)),
         *extra((1, "model.fit", "float32", sgd), (3, "model.fit", "mixed_bfloat16", sgd)),
     )
+    @workers.extra_test
     def test_noise_and_state_are_those_without_it(self, loop, policy, optimizer):
         def trained(strategy):
             with strategy.scope(), oracle.policy(policy):
@@ -198,7 +202,8 @@ class StructureTest(TestCase):
         model, seen = self.compiled(), []
         with context.collect_graphs() as graphs:
             model.train_on_batch(*oracle.table(7))
-        nodes = {node.name: node for node in max(graphs, key=lambda g: len(g.node)).node}
+        step = [g for g in graphs if any(n.op == "TanhGrad" for n in g.node)][-1]
+        nodes = {node.name: node for node in step.node}
 
         def behind(name):
             """The ops that must have run before this one."""
@@ -218,14 +223,16 @@ class StructureTest(TestCase):
         readers = [n for n in nodes.values() if n.op == "TanhGrad" and n.input[0] in again]
         self.assertLen(readers, 4)
 
-    def test_under_xla_a_barrier_holds_each_unit_back(self):
+    def test_under_xla_each_unit_is_a_segment_that_waits_for_the_one_before(self):
         model, ref = self.compiled(jit_compile=True), oracle.reference(stack)
-        with self.copying() as graphs:
+        with mock.patch.object(segments, "_call_segment", wraps=segments._call_segment) as call:
             model.train_on_batch(*oracle.table(7))
         ref.train_on_batch(*oracle.table(7))
         self.assertSameState(model, ref)
-        types = [op.type for op in graphs[-1].get_operations()]
-        self.assertEqual(types.count("XlaOptimizationBarrier"), 2)
+        products = [
+            [op.name for op in c.args[0] if op.type == "MatMul"] for c in call.call_args_list
+        ]
+        self.assertEqual([sum("recompute" in name for name in own) for own in products], [0, 2, 2])
 
     def test_evaluation_and_prediction_recompute_nothing(self):
         model, (x, y) = self.compiled(), oracle.table(7)

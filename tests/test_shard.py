@@ -73,6 +73,7 @@ class OwnershipTest(workers.TestCase):
 
 class ShardTest(oracle.TestCase):
     @workers.in_turn(*workers.extra(*INNER) or ("Adam", "Lamb", "LARS", "Adafactor", "Muon"))
+    @workers.extra_test
     def test_own_loop(self, name):
         """Sparse and missing gradients, a constraint, an overflow, a restart, tiny messages."""
         strategy = tfdist.DataParallelStrategy(bucket_bytes=8)
@@ -119,6 +120,7 @@ class ShardTest(oracle.TestCase):
         self.assertSame([v.numpy() for v in ours], [v.numpy() for v in theirs])
 
     @workers.on_each((2, "tfdist.fit", "Adam"), (3, "model.fit", "Lamb"))
+    @workers.extra_test
     def test_fit(self, loop, name):
         def build():
             return network(keras.layers.BatchNormalization(synchronized=True))
@@ -132,6 +134,7 @@ class ShardTest(oracle.TestCase):
         self.assertSame(saved(model.optimizer), saved(ref.optimizer))
 
     @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
+    @workers.extra_test
     def test_a_large_model_has_half_of_the_state_and_the_bytes_of_an_allreduce(self):
         def build():
             return network(keras.layers.Dense(600, "tanh"), keras.layers.Dense(600, "tanh"))
@@ -151,6 +154,7 @@ class ShardTest(oracle.TestCase):
         self.assertNear(state, count, 40)
 
     @workers.on(3)
+    @workers.extra_test
     def test_a_saved_model_goes_on_under_any_layout(self):
         first, second, path = table(6), table(6, 1), self.folder / "model.keras"
         model, ref = self.distributed(network, lambda: Shard(sgd())), reference()

@@ -106,6 +106,7 @@ class ChunksTest(oracle.TestCase):
                     self.assertAllEqual(result, wanted, f"operation {index} on {count} elements")
 
     @workers.on(2, transports=("mpi", *workers.extra("tensorflow")))
+    @workers.extra_test
     def test_e13_weights_above_the_limit_train_and_resume_as_on_one_device(self):
         def build():
             return network(keras.layers.Dense(8, "tanh"))  # its kernel has 256 bytes

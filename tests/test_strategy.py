@@ -1,7 +1,5 @@
 """The strategy itself: custom loops, misuse, and the stock failures that it mends."""
 
-import warnings
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -22,6 +20,7 @@ class CustomLoopTest(oracle.TestCase):
     @workers.on_each(
         (2, "python"), (2, "iterator"), (3, "in_graph"), *extra((3, "python"), (3, "iterator"))
     )
+    @workers.extra_test
     def test_the_loop_of_the_tf_distribute_guide(self, style):
         def build():
             return network(keras.layers.BatchNormalization(synchronized=True))
@@ -106,6 +105,7 @@ class CustomLoopTest(oracle.TestCase):
         self.assertEqual(float(weight), -2)
 
     @workers.on(3)
+    @workers.extra_test
     def test_a_loss_that_gathers_its_rows(self):
         def contrastive(gather):
             def loss(labels, outputs):
@@ -134,6 +134,7 @@ class StockFailuresTest(oracle.TestCase):
         self.check(sgd, *[batched(table(17), 8)] * 2)
 
     @workers.on(3, transports=("tensorflow",))
+    @workers.extra_test
     def test_tfdist_fit_on_the_other_transport(self):
         data, model = table(17), self.distributed(network, lambda: LossScale(Accumulate(sgd(), 2)))
         self.assertTrainsLike(
@@ -216,13 +217,10 @@ class AdoptionTest(oracle.TestCase):
             model.train_on_batch(*table(4))
 
     @workers.on(1, 2)
-    def test_jit_compile_works_alone_and_is_turned_off_among_several(self):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model = self.distributed(
-                network, lambda: LossScale(Accumulate(sgd(), 2)), jit_compile=True
-            )
-        self.assertEqual((model.jit_compile, not caught), (self.size == 1,) * 2)
+    @workers.extra_test
+    def test_jit_compile(self):
+        model = self.distributed(network, lambda: LossScale(Accumulate(sgd(), 2)), jit_compile=True)
+        self.assertTrue(model.jit_compile)
         self.assertTrainsLike(
             "model.fit", model, batched(table(12), 4), reference(), batched(table(12), 8)
         )
@@ -242,6 +240,7 @@ class AdoptionTest(oracle.TestCase):
         )
 
     @workers.on(2)
+    @workers.extra_test
     def test_an_update_that_xla_compiles_in_small_buckets(self):
         def build():
             return network(keras.layers.Dense(7000))

@@ -60,6 +60,7 @@ class NormalisedInTraining(keras.Model):
 
 class UnusualModelsTest(oracle.TestCase):
     @workers.on(2)
+    @workers.extra_test
     def test_a_model_without_call_and_with_its_own_optimizer(self):
         model = self.distributed(lambda: WithoutCall(Accumulate(sgd(), 2)), sgd, None)
         ref, data = reference(lambda: WithoutCall(sgd()), sgd, None), table(11)
@@ -68,6 +69,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertSame(model.get_weights(), ref.get_weights())
 
     @workers.on(2)
+    @workers.extra_test
     def test_a_layer_for_training_only_and_an_infinite_constant(self):
         data, results = batched(table(9), 4), []
         for make in (self.distributed, reference):
@@ -76,6 +78,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertSame(*results)
 
     @oracle.through("tfdist.fit")
+    @workers.extra_test
     def test_evaluation_before_training_has_built_everything(self, loop):
         data, results = batched(table(8), 4), []
         for is_scored_first in (False, True):
@@ -87,6 +90,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertSame(*results)
 
     @workers.on(2)
+    @workers.extra_test
     def test_a_layer_whose_call_is_a_tf_function_with_a_python_branch(self):
         class Branching(layers.Layer):
             @tf.function
@@ -100,6 +104,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertTrainsLike("model.fit", model, data, ref, data, epochs=1)
 
     @workers.on(2)
+    @workers.extra_test
     def test_any_wrapper_that_skips_an_update_leaves_no_trace_in_the_logs(self):
         class SkipSecond(Wrapper):
             def __init__(self, inner):
@@ -118,6 +123,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertTrainsLike("model.fit", model, batched((x, y), 4), ref, whole, epochs=1)
 
     @workers.on(2)
+    @workers.extra_test
     def test_functions_that_return_scalars(self):
         def loss(labels, outputs):
             return keras.losses.SparseCategoricalCrossentropy(ignore_class=0)(labels, outputs)
@@ -132,6 +138,7 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertTrainsLike("model.fit", model, data, ref, data, validation_data=data)
 
     @workers.on(2)
+    @workers.extra_test
     def test_a_loss_that_sums_by_itself(self):
         def loss(_, outputs):
             return tf.reduce_sum(outputs**2)
@@ -141,12 +148,14 @@ class UnusualModelsTest(oracle.TestCase):
         self.assertSameState(model, ref)
 
     @workers.on(2)
+    @workers.extra_test
     def test_tensors_with_different_first_dimensions_are_refused(self):
         x, y = table(8)
         with self.assertRaisesRegex(UsageError, "differ in their first dimension"):
             self.distributed(network, sgd, lambda _, outputs: outputs).train_on_batch(x, y[:7])
 
     @workers.on(2)
+    @workers.extra_test
     def test_variables_that_the_scope_could_not_make_equal(self):
         stray, optimizer = keras.Variable(float(self.rank)), keras.optimizers.SGD(1.0)
         tf.function(self.strategy.run)(lambda: optimizer.apply([tf.ones([])], [stray]))

@@ -149,7 +149,7 @@ KNOWN = {
         builder(with_layer(layers.Lambda, lambda x: tf.nn.dropout(x, 0.5), output_shape=(8,))),
         "draws noise from `tf.random`",
     ),
-    "coupled rows": (builder(loss=contrastive(tf.identity)), "couples the rows"),
+    "coupled rows": (builder(loss=contrastive(tf.identity)), "the LayoutWarning below"),
     "compression": (
         builder(optimizer=lambda: Compress(sgd(), compression.Float16())),
         "Compress is an inexact method",
@@ -182,6 +182,7 @@ class VerifyTest(oracle.TestCase):
         self.assertRegex(str(report), f"Likely cause: .*{cause}")
 
     @cases(HEALTHY, "stock")
+    @workers.extra_test
     def test_a_healthy_model_passes(self, name):
         report = self.verify(HEALTHY[name])
         self.assertTrue(report, report)
@@ -192,13 +193,17 @@ class VerifyTest(oracle.TestCase):
         self.assertNotIn("unseen", str(Report(3, rounding=0.01)))
 
     @cases(KNOWN, "batch norm")
+    @workers.extra_test
     def test_the_cause_is_named(self, name):
         build, cause = KNOWN[name]
         report = self.verify(build)
         self.assertFalse(report)
         self.assertRegex(report.causes[0], cause)
+        if name == "coupled rows":
+            self.assertRegex(str(report), "LayoutWarning: .* the rows of a batch with each other")
 
     @on_each((3, "gradient", 1), *extra((2, "log", 1), (2, "statistic", 2), (3, "statistic", 1)))
+    @workers.extra_test
     def test_a_planted_fault_is_caught(self, fault, steps):
         def build():
             model = PLANTED[fault][0]()
@@ -209,6 +214,7 @@ class VerifyTest(oracle.TestCase):
         self.assertCaught(self.verify(build), fault)
 
     @on_each((2, "statistic"), *extra((2, "gradient"), (3, "log"), (2, None), (3, None)))
+    @workers.extra_test
     def test_on_stages(self, fault):
         strategy = tfdist.PipelineStrategy(self.size, micro_batches=2)
         if fault:
@@ -218,6 +224,7 @@ class VerifyTest(oracle.TestCase):
             self.assertTrue(report := self.verify(build, strategy=strategy), report)
 
     @cases(["arrays", "shards", "pydataset", "generator", "distributed"], "shards")
+    @workers.extra_test
     def test_the_kinds_of_data(self, kind):
         class Pages(keras.utils.PyDataset):
             num_batches = 2
@@ -248,6 +255,7 @@ class VerifyTest(oracle.TestCase):
         self.assertRegex(str(report), "LayoutWarning: .* only the chief's rows count")
 
     @workers.on(2)
+    @workers.extra_test
     def test_bad_arguments_are_refused_on_every_worker(self):
         build, data, shared = builder(), batched(DATA, 4), oracle.reference()
         for message, arguments in {

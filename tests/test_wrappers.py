@@ -146,15 +146,18 @@ class WrapperTest(oracle.TestCase):
         self.assertSame(got, plain(inner, steps, replicas, 1 if skips else None))
 
     @every_row
+    @workers.extra_test
     def test_alone(self, *row):
         self.check(tf.distribute.get_strategy(), *row)
 
     @some_rows
+    @workers.extra_test
     def test_under_mirrored_strategy(self, *row):
         self.check(oracle.mirrored(), *row, traced=True)
 
     @every_row
     @workers.on(2)
+    @workers.extra_test
     def test_under_our_strategy(self, *row):
         self.check(self.strategy, *row)
 
@@ -178,6 +181,7 @@ class WrapperTest(oracle.TestCase):
     @parameterized.parameters(
         WRAPPERS[name] for name in workers.extra(*WRAPPERS) or ["LossScale_Accumulate"]
     )
+    @workers.extra_test
     def test_model_fit_alone_and_mirrored(self, wrap, steps, skips):
         data, ref = table(24), reference(network, OPTIMIZERS["SGD"])
         fit("model.fit", ref, batched(data, 4 * steps))
@@ -193,6 +197,7 @@ class WrapperTest(oracle.TestCase):
             self.assertSameState(keras.models.load_model(path), ref)
 
     @every_wrapper
+    @workers.extra_test
     def test_compile_adds_no_second_loss_scale(self, wrap, steps, skips):
         with oracle.policy("mixed_float16"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -277,6 +282,7 @@ class ExchangerTest(oracle.TestCase):
 
     @every_exchanger
     @workers.on(2, *workers.extra(3))
+    @workers.extra_test
     def test_nesting_a_restart_and_an_overflow(self, wrap):
         def outside(inner):
             return LossScale(Accumulate(wrap(inner), 2))

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         pipeline,
     )
     from tfdist.loop import fit
+    from tfdist.planner import plan
+    from tfdist.runner import run
     from tfdist.strategies import (
         DataParallelStrategy,
         FullyShardedStrategy,
@@ -44,6 +46,8 @@ __all__ = [
     "models",
     "optimizers",
     "pipeline",
+    "plan",
+    "run",
     "verify",
 ]
 
@@ -54,6 +58,8 @@ _HOMES = {
     "MeshStrategy": "tfdist.strategies",
     "PipelineStrategy": "tfdist.strategies",
     "fit": "tfdist.loop",
+    "plan": "tfdist.planner",
+    "run": "tfdist.runner",
     "verify": "tfdist.verification",
 }
 

@@ -149,11 +149,20 @@ def writing(place: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """Creates a folder, locks it against other jobs, and removes a killed job's temporary files."""
+def holding(folder: Path, attempt: str | None = None) -> Iterator[None]:
+    """Creates a folder, locks it against other jobs, and removes a killed job's temporary files.
+
+    Args:
+        attempt: As "job:number". It takes the lock over from another attempt of that job, since a
+            host that is frozen or cut off keeps its locks.
+    """
+    path = folder / ".lock"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        earlier = path.read_text("latin-1") if attempt and path.exists() else ""
+        if attempt and earlier != attempt and earlier.split(":")[0] == attempt.split(":")[0]:
+            path.unlink()
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -162,11 +171,23 @@ def holding(folder: Path) -> Iterator[None]:
         except OSError:  # some network file systems have no locks
             pass
         with writing(folder):
+            os.ftruncate(lock, os.write(lock, (attempt or "").encode()))
+            os.fsync(lock)
             for draft in folder.glob(".draft-????????.*"):
                 shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         yield
     finally:
         os.close(lock)
+
+
+def copy_missing(source: Path, target: Path) -> None:
+    """Copies the files and folders that `target` lacks, each whole or not at all, folders first."""
+    with writing(target):
+        target.mkdir(parents=True, exist_ok=True)
+        for path in sorted(source.glob("[!.]*"), key=Path.is_file):
+            if not (target / path.name).exists():
+                with replacing(target / path.name) as draft:
+                    (shutil.copyfile if path.is_file() else shutil.copytree)(path, draft)
 
 
 def _fsync_folder(folder: Path) -> None:

@@ -1,11 +1,15 @@
 """`python -m tfdist.launch --nproc N script.py [args]`, or `-m module [args]`."""
 
 import argparse
+import collections
 import os
+import shutil
 import socket
 import sys
 
-from tfdist.errors import UsageError
+from tfdist.errors import UsageError, require_count, require_positive
+from tfdist.runtime.elastic.job import run_elastic_job
+from tfdist.runtime.elastic.members import Elastic
 from tfdist.runtime.launch import hosts
 from tfdist.runtime.launch.job import run_job
 
@@ -20,9 +24,14 @@ def main(argv: list[str]) -> int:
         parser.error(f"there is no script {program[0]!r}; to run a module, put -m before it")
     if options.max_restarts < 0:
         parser.error("--max-restarts must be 0 or more")
-    python = [sys.executable, "-m"] if options.module else [sys.executable]
+    arguments = ["-m", *program] if options.module else program
     try:
-        return run_job(python + program, _workers(options), max_restarts=options.max_restarts)
+        if options.min_nproc is not None or options.host_discovery is not None:
+            return run_elastic_job(arguments, _elastic(options))
+        if options.elastic_timeout is not None:
+            raise UsageError("--elastic-timeout needs --min-nproc or --host-discovery")
+        command, restarts = [sys.executable, *arguments], options.max_restarts
+        return run_job(command, _workers(options), max_restarts=restarts)
     except UsageError as error:
         parser.error(str(error))
 
@@ -38,6 +47,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--nproc", "-n", type=int, metavar="N", help="the number of workers, on all hosts together")
     either("--hosts", metavar="A,B:4", help="the hosts, each perhaps with its number of workers")
     either("--hostfile", metavar="FILE", help="the same, one on each line")
+    either(
+        "--host-discovery", metavar="PROGRAM", help="prints the same, and is asked again and again"
+    )
+    add(
+        "--min-nproc",
+        type=int,
+        metavar="N",
+        help="go on when hosts are lost, with at least N workers",
+    )
+    add("--elastic-timeout", type=float, metavar="S", help="the longest wait for those; 600 s")
     add("--interface", metavar="NAME", help="the network interface that joins the hosts")
     add("--rsh", metavar="PROGRAM", help="what runs a command on a host, if not ssh")
     add("--max-restarts", type=int, default=0, metavar="N", help="after a transient failure")
@@ -53,14 +72,47 @@ def _workers(options: argparse.Namespace) -> int | hosts.Hosts:
         if options.nproc is None:
             raise UsageError("give --nproc, --hosts or --hostfile")
         return options.nproc
-    interfaces = [name for _, name in socket.if_nameindex()]
-    if options.interface not in (None, *interfaces):
-        raise UsageError(
-            f"there is no interface {options.interface!r}, only {', '.join(interfaces)}"
-        )
+    _check_interface(options.interface)
     from_file = options.hosts is None
     listed = hosts.from_file(options.hostfile) if from_file else hosts.from_option(options.hosts)
     return hosts.Hosts(hosts.spread(listed, options.nproc), options.interface, options.rsh or "ssh")
+
+
+def _elastic(options: argparse.Namespace) -> Elastic:
+    least = require_count("--min-nproc", 1 if options.min_nproc is None else options.min_nproc)
+    seconds = Elastic.wait_seconds if options.elastic_timeout is None else options.elastic_timeout
+    if options.max_restarts:
+        raise UsageError("an elastic job restarts by itself. Remove --max-restarts")
+    _check_interface(options.interface)
+    if options.host_discovery is not None:
+        ranks, most = [], hosts.MAX_WORKERS if options.nproc is None else options.nproc
+    elif isinstance(workers := _workers(options), int):
+        ranks, most = (
+            hosts.spread([(hosts.LOCALHOST, None)], require_count("--nproc", workers)),
+            workers,
+        )
+    else:
+        ranks, most = workers.of_ranks, len(workers.of_ranks)
+    if least > most:
+        raise UsageError(f"--min-nproc {least} is more than the {most} workers of the job")
+    shell = options.rsh or "ssh"
+    if (options.rsh or set(ranks) - {hosts.LOCALHOST}) and not shutil.which(shell):
+        raise UsageError(f"There is no program {shell!r}. Install it, or change --rsh.")
+    return Elastic(
+        collections.Counter(ranks),
+        least,
+        most,
+        require_positive("--elastic-timeout", seconds),
+        options.host_discovery,
+        options.interface,
+        shell,
+    )
+
+
+def _check_interface(name: str | None) -> None:
+    interfaces = [each for _, each in socket.if_nameindex()]
+    if name not in (None, *interfaces):
+        raise UsageError(f"there is no interface {name!r}, only {', '.join(interfaces)}")
 
 
 if __name__ == "__main__":

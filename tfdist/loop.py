@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdist import graph, internals
 from tfdist.comm import packing
 from tfdist.comm.meeting import meet
-from tfdist.engine import Step
+from tfdist.engine import Step, priority
 from tfdist.engine.dataset import DistributedDataset
 from tfdist.errors import UsageError, require_count
 from tfdist.keras_compat import tasks
@@ -153,6 +153,7 @@ class _Graph:
         validation: DistributedDataset | None,
     ) -> None:
         self.validates = validation is not None
+        self._model = binding.model
         self._step: Step = binding.step
         self._traced, self.window = binding.traced, self._step.window
         self._train, self._validation = train, validation
@@ -200,6 +201,7 @@ class _Graph:
             with graph.on_cpu():
                 updates, evaluates = segments[index, 0], segments[index, 1] > 0
             graph.loop(lambda n: n < updates, self._update, 0)
+            priority.finish_update(self._model)
             training = self._packed(self._training_logs(evaluates), testing=False)
             validation = tf.cond(evaluates, self._end_epoch, lambda: tf.zeros([0], tf.float64))
             return index + 1, results.write(index, tf.concat([training, validation], 0))

@@ -29,3 +29,5 @@ Nest: TypeAlias = Leaf | tf.TypeSpec | Sequence["Nest"] | Mapping[str, "Nest"] |
 
 #: What a step reports, and a callback receives.
 Logs: TypeAlias = dict[str, tf.Tensor | float]
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction

@@ -14,10 +14,13 @@ class Placed(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording():
-    """Gives a list that afterwards has the ops of each function that first ran in here."""
+def recording(fewest_ops=0):
+    """Gives a list that afterwards has the ops of each function that first ran in here.
+
+    An eager op is a function too. `fewest_ops` leaves those out.
+    """
     placed = []
-    context.enable_run_metadata()
+    context.enable_graph_collection()  # `enable_run_metadata` cannot be undone
     try:
         yield placed
         placed += [
@@ -25,10 +28,10 @@ def recording():
             for function in context.export_run_metadata().function_graphs
             for graph in function.partition_graphs
             for node in graph.node
-            if node.device
+            if node.device and len(graph.node) >= fewest_ops
         ]
     finally:
-        context.disable_run_metadata()
+        context.disable_graph_collection()
 
 
 def _has_floats(node):

@@ -41,6 +41,7 @@ class CheckTest(workers.TestCase):
         self.assertRegex(done.stdout, r"ok +pipeline of \d stages: 2 updates equal one device's")
         self.assertEndsWith(done.stdout, "All checks passed.\n")
 
+    @workers.extra_test
     def test_the_command_fails_on_a_wrong_collective(self):
         done = support.python(2, "-m", "tfdist.check", env={"STAND_IN_SABOTAGE": "ncclAllGather"})
         self.assertEqual(done.returncode, 1, done.stdout + done.stderr)

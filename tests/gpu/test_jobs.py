@@ -108,6 +108,7 @@ class JobsTest(workers.TestCase):
             *extra((2, "--pipeline --shards 2 --pipeline-splits auto")),
         ]
     )
+    @workers.extra_test
     def test_the_trainer_ends_where_it_does_on_cpus(self, count, layout):
         weights = []
         for name, more in (("gpus", ()), ("cpus", ("--cpu",))):

@@ -11,8 +11,9 @@ import tensorflow as tf
 from keras import layers
 
 import tfdist
+from tests import test_tensor
 from tests.gpu import stand_in, support
-from tests.support import oracle
+from tests.support import oracle, workers
 from tests.support.oracle import sgd
 from tests.support.workers import extra
 from tfdist import compression, optimizers
@@ -158,6 +159,22 @@ class SameAnswerTest(oracle.TestCase):
     @support.in_turn("LossScale(Accumulate)", "Shard(LARS)")
     def test_fully_sharded(self, name):
         self.assertAsOnCpus(sharding, deep, WRAPPERS[name])
+
+    @support.in_turn("LossScale(Accumulate)", "Shard(LARS)")
+    def test_tensor_parallel(self, name):
+        def build():
+            model = test_tensor.transformer()
+            return keras.Model(model.input, layers.Softmax()(model.output))
+
+        sliced = functools.partial(tfdist.MeshStrategy, tensor=self.size, min_shard_size=0)
+        self.assertAsOnCpus(sliced, build, WRAPPERS[name], test_tensor.tokens)
+
+    @workers.extra_test
+    @support.on(4)
+    def test_tensor_parallel_beside_other_axes(self):
+        for others in ({"fsdp": 2}, {"stages": 2, "micro_batches": 2}):
+            mix = functools.partial(tfdist.MeshStrategy, tensor=2, min_shard_size=0, **others)
+            self.assertAsOnCpus(mix, deep)
 
     @support.in_turn("a pipeline", "replicas", "shards")
     def test_embeddings(self, layout):

@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfdist
+from tests import test_segments
 from tests.gpu import placement, stand_in, support
 from tests.support import oracle, workers
 from tfdist import compression, optimizers
@@ -54,7 +55,7 @@ class TrafficTest(workers.TestCase):
             on_train_batch_end=lambda batch, logs: counts.append(stand_in.counts())
         )
         options = {"steps_per_call": 1} if loop == "tfdist.fit" else {}
-        with placement.recording() as ops:
+        with placement.recording(6) as ops:  # not a lone eager op, which shows only on first use
             oracle.fit(loop, model, data, updates=5, callbacks=[note], **options)
         return counts[3] - counts[2], ops
 
@@ -82,6 +83,14 @@ class TrafficTest(workers.TestCase):
         self.assertStaysOnTheGpu(traffic, ops, rows * (self.rank == 0))
         neighbours = (self.rank > 0) + (self.rank < self.size - 1)
         self.assertBetween(traffic.nccl_bytes - neighbours * rows * 32 * 4, 0, 500)
+
+    @support.on(2)
+    def test_by_default_the_passes_are_the_segments_that_xla_compiles_on_a_cpu(self):
+        with self.strategy.scope():
+            model = oracle.compiled(test_segments.normalised, oracle.sgd)
+        with test_segments.products_by_segment() as products:
+            oracle.fit("model.fit", model, oracle.batched(oracle.table(11), 6))
+        self.assertEqual(products, test_segments.SEGMENTS)
 
     @support.on(2)
     def test_single_batches_and_the_checksum_after_them(self):

@@ -56,6 +56,7 @@ class Bags(keras.Model):
 
 class CallsTest(oracle.TestCase):
     @workers.on_each((3, 2), *extra((2, 1), (2, 2), (3, 1)))
+    @workers.extra_test
     def test_g13_blocks_keep_their_length_and_end_at_the_limit(self, steps):
         data, held_out, blocks = table(132), batched(table(60, 1), 6), Blocks()
         model = self.distributed(network, accumulating(steps), steps_per_execution=5 * steps)
@@ -101,6 +102,7 @@ class CallsTest(oracle.TestCase):
     @workers.on_each(
         (2, 2, "model.fit"), *extra((3, 1, "model.fit"), (2, 1, "tfdist.fit"), (3, 2, "tfdist.fit"))
     )
+    @workers.extra_test
     def test_g10_ragged_input_to_a_model_that_is_not_built(self, steps, loop):
         ids = tf.RaggedTensor.from_row_lengths(np.arange(30) % 9, [1, 2, 3, 4] * 3)
         data, options = (ids, table(12)[1]), {"metrics": ["accuracy"]}

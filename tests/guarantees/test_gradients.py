@@ -122,6 +122,7 @@ class GradientsTest(twins.TestCase):
             (3, 1, clips), (3, 2, perturbs), (3, 1, assigns), (2, 1, updates_in_a_branch)
         ),
     )
+    @workers.extra_test
     def test_g2_a_step_sees_the_whole_gradient(self, window, step):
         told = ONE_MICRO_BATCH if window > 1 else None
         self.assertAsOnOneDevice(with_step(step), window, told=told)
@@ -161,6 +162,7 @@ class GradientsTest(twins.TestCase):
 
     @workers.replicated_only("weights travel too")
     @workers.on(2)
+    @workers.extra_test
     def test_g2_gradients_travel_once(self):
         sent = []
         for build in (network, with_step(clips)):
@@ -188,6 +190,7 @@ class GradientsTest(twins.TestCase):
         self.assertAsOnOneDevice(Experts, window, data=(x, y), run_eagerly=True)
 
     @workers.on(3, *workers.extra(2))
+    @workers.extra_test
     def test_g9_a_mean_over_the_workers_counts_their_rows(self):
         class Centres(twins.Through):
             def call(self, x):
@@ -203,9 +206,7 @@ class GradientsTest(twins.TestCase):
     @needs_multi_optimizer
     @workers.on_each(
         (2, "accumulation"),
-        (3, "Shard"),
-        (2, "pipeline"),
-        *workers.extra((3, "accumulation"), (2, "Shard")),
+        *workers.extra((3, "Shard"), (2, "pipeline"), (3, "accumulation"), (2, "Shard")),
     )
     def test_g10_multi_optimizer(self, where):
         options = {

@@ -147,6 +147,7 @@ class WithTeacher(keras.Model):
 
 class LogsAndStateTest(twins.TestCase):
     @on_layouts()
+    @workers.extra_test
     def test_g4_g5_logs_come_from_whole_states(self, window):
         def build():
             model = network(kind=Logging)
@@ -198,15 +199,18 @@ class LogsAndStateTest(twins.TestCase):
         self.assertAsOnOneDevice(lambda: network(*keeping_layers()), window)
 
     @workers.on(2)
+    @workers.extra_test
     def test_g6_in_a_pipeline(self):
         pipeline = tfdist.PipelineStrategy(2, 3)
         self.assertAsOnOneDevice(lambda: network(*keeping_layers()), strategy=pipeline)
 
     @on_layouts()
+    @workers.extra_test
     def test_g6_state_that_changes_after_the_update(self, window):
         self.assertAsOnOneDevice(functools.partial(network, kind=WithTeacher), window)
 
     @workers.on_each((2, "list"), *workers.extra((3, "closure"), (2, "closure")))
+    @workers.extra_test
     def test_g6_two_accumulating_optimizers(self, held):
         def build():
             is_ours = tf.distribute.has_strategy()
@@ -229,6 +233,7 @@ class LogsAndStateTest(twins.TestCase):
         self.assertSame(ours, theirs)
 
     @workers.on(2)
+    @workers.extra_test
     def test_g6_a_skipped_update_leaves_no_trace(self):
         x, y = table(36)
         y[12:18] = np.nan
@@ -245,7 +250,7 @@ class LogsAndStateTest(twins.TestCase):
         self.assertSame(ours, theirs)
         self.assertSame(history["root_of_batch"], expected["root_of_batch"])
 
-    @workers.in_turn("queue", "first batch", "float8")
+    @workers.in_turn("queue", *workers.extra("first batch", "float8"))
     def test_g6_what_no_mean_or_sum_gives_is_told(self, case):
         class Shifts(twins.Through):
             def build(self, shape):

@@ -81,8 +81,8 @@ class LossScalingTest(oracle.TestCase):
 
     @workers.on_each(
         (2, "tfdist.fit", accumulation_outside),
-        (3, "model.fit", scale_outside),
         *extra(
+            (3, "model.fit", scale_outside),
             (2, "tfdist.fit", scale_outside),
             (2, "model.fit", scale_outside),
             (2, "model.fit", accumulation_outside),
@@ -119,10 +119,12 @@ class LossScalingTest(oracle.TestCase):
 
     @parameterized.parameters(
         (1024, 2, 0.5, "FFFXFXFFXFFFX", [1024] * 2 + [2048] * 3 + [1024] * 6 + [2048] * 2),
-        (1000, 2, 0.8, "XXXX", [1000, 800, 800, 640]),
-        (1024, 1, 0.5, "FFXFFF", [1024, 1024, 512, 512, 512, 1024]),
-        (2, 1, 0.5, "XXX", [1, 1, 1]),
-        (2048, 1, 0.5, "FFFFFF", [2048, 2048, 3000, 3000, 3000, 3000]),
+        *extra(
+            (1000, 2, 0.8, "XXXX", [1000, 800, 800, 640]),
+            (1024, 1, 0.5, "FFXFFF", [1024, 1024, 512, 512, 512, 1024]),
+            (2, 1, 0.5, "XXX", [1, 1, 1]),
+            (2048, 1, 0.5, "FFFFFF", [2048, 2048, 3000, 3000, 3000, 3000]),
+        ),
     )
     @workers.on(2)
     def test_the_scale_after_each_step(self, initial, after, factor, steps, expected):

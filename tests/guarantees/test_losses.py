@@ -165,6 +165,7 @@ def fixed(data, size):
 
 class LossesTest(twins.TestCase):
     @on_layouts(*LINEAR, quick=4)
+    @workers.extra_test
     def test_g1_linear_losses(self, window, name):
         self.assertAsOnOneDevice(with_loss(LINEAR[name]), window, loss=None)
 
@@ -220,6 +221,7 @@ class LossesTest(twins.TestCase):
         self.assertAsOnOneDevice(build, 2, data=table(18), told="full window", epochs=1)
 
     @on_layouts(False, True)
+    @workers.extra_test
     def test_g1_a_fixed_number_of_rows(self, window, is_needed):
         def loss(y, p, w):
             count = y.shape[0] if is_needed else rows(y)
@@ -255,6 +257,7 @@ class LossesTest(twins.TestCase):
         self.assertAsOnOneDevice(build, 2, data=sentences()[0][:24], **options)
 
     @on_layouts(*range(12), quick=2)
+    @workers.extra_test
     def test_g1_drawn_losses_are_exact_or_told(self, window, seed):
         build = with_loss(drawn(seed))
         with self.recording_warnings() as told:
@@ -264,6 +267,7 @@ class LossesTest(twins.TestCase):
             self.assertSame(ours, self.trained(build, None, loss=None))
 
     @workers.on(2)
+    @workers.extra_test
     def test_g1_in_a_pipeline(self):
         pipeline = tfdist.PipelineStrategy(2, 3)
         loss = dict.fromkeys("ab", "sparse_categorical_crossentropy")

@@ -57,6 +57,7 @@ class MetricsTest(oracle.TestCase):
             self.assertEqual([model.get_metrics_result()["accuracy"] for _ in range(2)], [0.25] * 2)
 
     @oracle.through("tfdist.fit")
+    @workers.extra_test
     def test_d1_metrics_that_are_no_mean(self, loop):
         def metrics():
             m = keras.metrics
@@ -91,6 +92,7 @@ class MetricsTest(oracle.TestCase):
             self.assertEqual(history.validation_rows, [rows])
 
     @oracle.through("tfdist.fit")
+    @workers.extra_test
     def test_d3_stock_callbacks(self, loop):
         def callbacks(name):
             return [
@@ -134,6 +136,7 @@ class MetricsTest(oracle.TestCase):
         self.assertEqual("loss" in output.getvalue(), self.strategy.is_chief)
 
     @workers.on(2)
+    @workers.extra_test
     def test_d4_evaluation_does_not_disturb_tfdist_fit(self):
         held_out = batched(table(11, seed=1), 4)
 
@@ -174,6 +177,7 @@ class MetricsTest(oracle.TestCase):
         self.assertSame(history["val_loss"][-1], model.evaluate(held_out, verbose=0))
 
     @oracle.through("tfdist.fit")
+    @workers.extra_test
     def test_d5_block_length_changes_nothing(self, loop):
         class Counting(keras.Sequential):
             def train_step(self, data):

@@ -64,6 +64,7 @@ def layout_warnings():
 
 class EmptyPartTest(oracle.TestCase):
     @layouts((3, 2, "model.fit"))
+    @workers.extra_test
     def test_g9_a_one_row_tail_of_a_closed_vocabulary(self, steps, loop):
         data = words(9)
         model = self.distributed(closed_vocabulary, lambda: Accumulate(sgd(), steps))
@@ -74,6 +75,7 @@ class EmptyPartTest(oracle.TestCase):
         self.assertSame(model.predict(whole, verbose=0), ref(data[0]))
 
     @layouts((2, 1, "tfdist.fit"))
+    @workers.extra_test
     def test_g9_shards_that_run_out_borrow_a_row(self, steps, loop):
         shards = [words(rows, rows) for rows in (2, 7, 0)[: self.size]]  # the chief cannot lend
         data = self.strategy.distribute_datasets_from_function(
@@ -316,7 +318,7 @@ class OtherRowsTest(oracle.TestCase):
         mine, ref = table(4, self.rank), reference(lambda: oracle.network(layers.Dense(4)))
         with self.assertTold():
             self.assertSame(model.train_on_batch(*mine), ref.train_on_batch(*table(4)))
-        with self.assertTold("only the first stage's rows count.*InputContext"):
+        with self.assertTold("only the first one's rows count.*InputContext"):
             shards = strategy.distribute_datasets_from_function(lambda _: batched(mine, 4))
             self.assertSame(model.evaluate(shards, verbose=0), ref.test_on_batch(*table(4)))
 

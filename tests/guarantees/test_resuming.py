@@ -102,6 +102,7 @@ class ResumingTest(oracle.TestCase):
             (2, "local", "tfdist.fit"), (3, "replicas", "tfdist.fit"), (2, "stages", "model.fit")
         ),
     )
+    @workers.extra_test
     def test_e3_resuming_is_exact(self, layout, loop):
         undisturbed, resumed = self.model(layout), self.model(layout)
         history = self.fit(loop, undisturbed, Checkpoint(self.place(), every=7))
@@ -120,6 +121,7 @@ class ResumingTest(oracle.TestCase):
         self.assertEmpty(list(self.folder.glob("run/.draft*")))
 
     @workers.on_each((2, "stages"), *extra((2, "replicas"), (3, "replicas")))
+    @workers.extra_test
     def test_e4_a_job_that_one_worker_stops_goes_on_in_another_layout(self, layout):
         stop = At(7, lambda: self.rank == 1 and signal.raise_signal(signal.SIGTERM))
         with (
@@ -156,6 +158,7 @@ class ResumingTest(oracle.TestCase):
                 self.assertEqual(int(fit(2).optimizer.iterations), 4)
 
     @workers.on_each((1, errno.ENOSPC), *extra((1, errno.EROFS)))
+    @workers.extra_test
     def test_arrays_blocks_and_a_disk_that_takes_nothing(self, code):
         def fit(*callbacks):
             model = self.model("replicas", oracle.network, steps_per_execution=2)
@@ -224,3 +227,37 @@ class ResumingTest(oracle.TestCase):
         done = commands.python("-c", program)
         self.assertEqual((done.returncode, done.stdout), (130, "-15 2\n"))
         self.assertIn("second Ctrl-C", done.stderr)
+
+
+class PositionTest(oracle.TestCase):
+    @workers.on_each((1, None), *extra((1, "own"), (2, None), (1, "global")))
+    def test_a_resume_reads_no_earlier_batch_unless_reads_draw_noise(self, noise):
+        (x, y), reads = oracle.table(40), []
+
+        class Rotating(keras.utils.PyDataset):
+            num_batches, shift = 10, 0
+
+            def __getitem__(self, index):
+                reads.append(index)
+                rows = (4 * index + self.shift + np.arange(4)) % 40
+                generator = {"own": self.generator, "global": np.random}.get(noise)
+                return x[rows] * np.float32(generator.uniform() if noise else 1), y[rows]
+
+            def on_epoch_end(self):
+                self.shift += 3
+
+        def train(name, stop_at=None):
+            def stop(batch, logs):
+                model.stop_training = int(model.optimizer.iterations) == stop_at
+
+            model, saving = self.distributed(), tfdist.callbacks.Checkpoint(self.folder / name)
+            hooks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop), saving]
+            (dataset := Rotating()).generator = np.random.default_rng(0)
+            model.fit(dataset, epochs=9, verbose=0, callbacks=hooks)
+            return model.get_weights()
+
+        expected = train("whole")
+        train("parts", stop_at=87)
+        reads.clear()
+        self.assertIdentical(train("parts"), expected)
+        self.assertLen(reads, 2 + (90 if noise else 1 + 3))  # Keras reads two for their shapes

@@ -35,7 +35,7 @@ strategy, home = tfdist.DataParallelStrategy(), pathlib.Path(sys.argv[1])
 start = len(list(home.glob(f"start-{strategy.rank}-*")))
 (home / f"start-{strategy.rank}-{start}").touch()
 if start == 1:
-    np.load = mock.Mock(side_effect=OSError(errno.EIO, os.strerror(errno.EIO)))
+    np.lib.format.read_magic = mock.Mock(side_effect=OSError(errno.EIO, os.strerror(errno.EIO)))
 
 def score(epoch, logs):
     logs["score"] = (5, 4, 1, 2, 3, 4, 5, 6)[epoch]
@@ -171,8 +171,12 @@ class CallbacksTest(TestCase):
 
     @workers.on_each(
         (2, "model.fit", 5, None),
-        (2, "tfdist.fit", 0, 3),
-        *extra((2, "model.fit", 0, 3), (3, "tfdist.fit", 5, None), (1, "model.fit", 2, 1)),
+        *extra(
+            (2, "tfdist.fit", 0, 3),
+            (2, "model.fit", 0, 3),
+            (3, "tfdist.fit", 5, None),
+            (1, "model.fit", 2, 1),
+        ),
     )
     def test_e7_stock_callbacks_resume(self, loop, place, every):
         batches, expected = self.job(loop, "whole", None)

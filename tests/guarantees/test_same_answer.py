@@ -102,7 +102,7 @@ def random_layout(seed):
 
 
 class SameAnswerTest(oracle.TestCase):
-    @in_turn("numpy", "dict", "generator", *workers.extra("dataset", "pydataset"))
+    @in_turn("numpy", *extra("dict", "generator", "dataset", "pydataset"))
     def test_a1_inputs_and_kinds_of_model(self, kind):
         x, y = table(17)  # the last batch has one row, so some workers get none
         build = {"dataset": Subclassed, "dict": with_dict_input}.get(kind, network)
@@ -146,7 +146,7 @@ class SameAnswerTest(oracle.TestCase):
             )
         self.assertSame(*results)
 
-    @in_turn((FromTheKerasGuide, 21), (WithItsOwnMean, 21), (WrittenForTfDistribute, 24))
+    @in_turn((FromTheKerasGuide, 21), *extra((WithItsOwnMean, 21), (WrittenForTfDistribute, 24)))
     def test_a1_custom_train_step(self, build, rows):
         data = batched(table(rows), 8)
         # These steps never call `scale_loss`, and so their gradients must not be unscaled.
@@ -220,7 +220,7 @@ class SameAnswerTest(oracle.TestCase):
         ref = reference(build, sgd, loss, **options)
         self.assertTrainsLike("model.fit", model, batched(data, 4), ref, batched(data, 8))
 
-    @in_turn("sum", "mean_with_sample_weight")
+    @in_turn("sum", *extra("mean_with_sample_weight"))
     def test_a2_other_reductions(self, reduction):
         def build():
             return network(layers.Dense(4, kernel_regularizer="l2"))
@@ -269,7 +269,7 @@ class SameAnswerTest(oracle.TestCase):
         self.assertTrainsLike("model.fit", model, data, ref, data, epochs=1, validation_data=data)
         self.assertSame(model.predict(data, verbose=0), ref(x))
 
-    @in_turn("mask", "ignore_class")
+    @in_turn("mask", *extra("ignore_class"))
     def test_a3_parts_are_weighted_by_their_tokens(self, how):
         # Micro-batches of 1, 9, 30 and 0 valid tokens, then a window without any.
         data = tuple(sentences([1, 0, 2, 7, 15, 15, 0, 0] + [0] * 4))
@@ -303,7 +303,7 @@ class SameAnswerTest(oracle.TestCase):
         self.assertSame(*(each.train_on_batch(x, (y, y[:, 0])) for each in (model, ref)))
         self.assertSameState(model, ref)
 
-    @on_each((2, True), (3, False), *extra((2, False), (3, True)))
+    @on_each((2, True), *extra((3, False), (2, False), (3, True)))
     def test_a4_workers_start_equal_and_draw_different_noise(self, seeded):
         def run(seed):
             keras.utils.set_random_seed(seed)
@@ -451,6 +451,7 @@ class SameAnswerTest(oracle.TestCase):
                 self.assertIdentical(model.layers[0].get_weights(), start)
 
     @on_each(*map(random_layout, (5, *extra(0, 1, 2, 3, 4))))
+    @workers.extra_test
     def test_random_layouts(self, steps, micro, rows, seed):
         data, loop = table(rows, seed), ("model.fit", "tfdist.fit")[seed % 2]
         model = self.distributed(network, lambda: Accumulate(LossScale(sgd()), steps))

@@ -179,8 +179,9 @@ class EveryWayTest(oracle.TestCase):
 
     @workers.on_each(
         (3, "window"),
-        (2, "stages"),
-        *extra((2, "plain"), (3, "plain"), (2, "window"), (2, "shard"), (3, "shard")),
+        *extra(
+            (2, "stages"), (2, "plain"), (3, "plain"), (2, "window"), (2, "shard"), (3, "shard")
+        ),
     )
     def test_e12_all_workers_save_at_once_in_every_way(self, layout):
         (model, outputs), x = self.trained(layout), table(6)[0]

@@ -74,6 +74,13 @@ LAYOUTS = {
     "fsdp and stages": (fsdp(2, stages=2, micro_batches=2), lambda inner: inner),
     "fsdp and local": (fsdp(2), lambda inner: LocalSGD(inner, 3)),
     "fsdp and window": (fsdp(2), lambda inner: Accumulate(inner, 3)),
+    "tensor": (fsdp(1, tensor=2), lambda inner: inner),
+    "tensor and stages": (fsdp(1, tensor=2, stages=2, micro_batches=2), lambda inner: inner),
+    "tensor and local": (fsdp(1, tensor=2), lambda inner: LocalSGD(inner, 3)),
+    "tensor and window": (fsdp(1, tensor=2), lambda inner: Accumulate(inner, 3)),
+    "fsdp and tensor": (fsdp(2, tensor=2), lambda inner: inner),
+    "fsdp, tensor and stages": (fsdp(2, tensor=2, stages=2, micro_batches=2), lambda inner: inner),
+    "three slices": (fsdp(1, tensor=3), lambda inner: inner),
     "local": (replicas, lambda inner: LocalSGD(inner, 3)),
     "window": (replicas, lambda inner: Shard(Accumulate(inner, 3))),
 }
@@ -98,7 +105,7 @@ class TestCase(oracle.TestCase):
 
     def model(self, layout, build=oracle.network):
         strategy, wrap = LAYOUTS[layout]
-        is_eager = "stages" not in layout and "fsdp" not in layout
+        is_eager = not any(axis in layout for axis in ("stages", "fsdp", "tensor", "slices"))
         with strategy().scope():
             return oracle.compiled(build, lambda: wrap(oracle.sgd()), run_eagerly=is_eager)
 
@@ -122,9 +129,14 @@ class TestCase(oracle.TestCase):
 class AnyMeshTest(TestCase):
     @workers.on_each(
         (2, "shard", "stages", "one disk"),
-        (3, "fsdp", "shard", "a mix"),
-        (2, "replicas", "fsdp", "own disks"),
         *extra(
+            (3, "fsdp", "shard", "a mix"),
+            (2, "tensor", "fsdp", "own disks"),
+            (2, "replicas", "tensor", "own disks"),
+            (3, "fsdp", "three slices", "a mix"),
+            (4, "fsdp and tensor", "tensor and stages", "own disks"),
+            (4, "tensor and stages", "fsdp and tensor", "one disk"),
+            (8, "fsdp, tensor and stages", "tensor and stages", "a mix"),
             (2, "stages", "shard", "own disks"),
             (2, "fsdp", "stages", "one disk"),
             (4, "shard and stages", "fsdp and replicas", "one disk"),
@@ -152,6 +164,8 @@ class AnyMeshTest(TestCase):
             (3, "window", "a mix"),
             (4, "fsdp and local", "a mix"),
             (4, "fsdp and window", "one disk"),
+            (4, "tensor and local", "a mix"),
+            (4, "tensor and window", "one disk"),
         ),
     )
     def test_what_each_worker_has_of_its_own_comes_back(self, layout, disks):

@@ -50,6 +50,7 @@ class TestCase(oracle.TestCase):
 
 class DriftTest(TestCase):
     @workers.on_each(*CROSS)
+    @workers.extra_test
     def test_g7_a_rate_callback_on_the_chief_alone(self, steps):
         for loop, wrap in (
             ("model.fit", lambda inner: inner),
@@ -233,6 +234,7 @@ class StartTest(TestCase):
             self.assertFollows(model, ref, steps, table(12))
 
     @workers.on_each(*ONE)
+    @workers.extra_test
     def test_g8_the_chief_alone_adapts(self, steps):
         (x, y), words = table(12), np.array(WORDS * 3, object)[:, None]
 

@@ -60,6 +60,7 @@ class TasksTest(oracle.TestCase):
         self.assertSame(model.predict_on_batch(rows), ref.predict_on_batch(rows))
 
     @workers.on_each((2, 1), *extra((3, 2)))
+    @workers.extra_test
     def test_every_loop_takes_shards_of_strings(self, steps):
         (model, ref), data = self.pair(text_classifier, steps), (TEXTS, LABELS)
         whole, shards = batched(data, 6 * steps), self.shards(data, 6)
@@ -76,6 +77,7 @@ class TasksTest(oracle.TestCase):
         )
 
     @workers.on_each((3, 2, Shard), *extra((2, 1, Shard), (2, 2, None), (3, 1, None)))
+    @workers.extra_test
     def test_e12_all_workers_save_a_preset_at_once(self, steps, wrap):
         model, _ = self.pair(text_classifier, steps, wrap or (lambda inner: inner))
         model.fit(TEXTS, LABELS, batch_size=6, verbose=0)

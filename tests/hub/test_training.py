@@ -34,6 +34,7 @@ class TinyTest(TestCase):
         self.assertEqual(model.generate(prompts, 8), ref.generate(prompts, 8))
 
     @workers.on(2, *extra(3))
+    @workers.extra_test
     def test_a1_a_text_classifier(self):
         self.assertClassifiesLike(*self.pair(tiny.text_classifier), tiny.labelled_texts)
 

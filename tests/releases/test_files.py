@@ -43,7 +43,8 @@ class FilesTest(oracle.TestCase):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         with tarfile.open(FIXTURES / release / jobs.ARCHIVE) as archive:
             members = [member for member in archive if Path(member.name).parts[0] == name]
-            archive.extractall(folder, members, filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since 3.11.4
+            archive.extractall(folder, members)
         return folder / name
 
     def assertContinues(self, release, name, file):

@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import unittest
+from pathlib import Path
 
 from tests.support import commands
 
@@ -19,15 +23,17 @@ class Hosts:
         # Like ssh, it takes options and a host, and has a shell run the rest without our variables.
         self._shell.write_text(
             '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
+            f'[ -e "{folder}/$host.down" ] && echo "$host: no route to host" >&2 && exit 255\n'
             f'cd /; exec ip netns exec "{self.prefix}$host" env -i sh -c "$*"\n'
         )
         self._shell.chmod(0o700)
 
-    def launch(self, *words, **options):
-        """`tfdist.launch` on the first host, with one worker on each."""
+    def launch(self, *words, hosts=None, **options):
+        """`tfdist.launch` on the first host, by default with one worker on each."""
+        hosts = hosts or ("--hosts", ",".join(self.addresses))
         return commands.started(
             *("netns", "exec", self.prefix + self.addresses[0], sys.executable),
-            *("-m", "tfdist.launch", "--hosts", ",".join(self.addresses)),
+            *("-m", "tfdist.launch", *hosts),
             *("--interface", INTERFACE, "--rsh", self._shell, *words),
             executable="ip",
             **options,
@@ -36,6 +42,28 @@ class Hosts:
     def cut(self, host):
         """From now on its packets vanish, and nobody is told."""
         _ip(f"-n {self.prefix}switch link set port{host} nomaster")
+
+    def processes(self, address):
+        line = ["ip", "netns", "pids", self.prefix + address]
+        return list(map(int, subprocess.check_output(line, timeout=30).split()))
+
+    def switch_off(self, address, number=signal.SIGKILL):
+        """Ends or freezes all its processes, empties its memory, and lets nobody log in."""
+        self._shell.with_name(f"{address}.down").touch()
+        folders = set()
+        for pid in (pids := self.processes(address)):
+            with contextlib.suppress(OSError):
+                folders.update(
+                    re.findall(r"/dev/shm/tfdist-\w+", Path(f"/proc/{pid}/cmdline").read_text())
+                )
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def switch_on(self, address):
+        self._shell.with_name(f"{address}.down").unlink(missing_ok=True)
 
     def make(self, stack):
         switch = f"{self.prefix}switch"

@@ -3,17 +3,18 @@
 A method takes the replicas and the number of the update, and makes that update.
 """
 
-import itertools
-
 import numpy as np
 import tensorflow as tf
 
 
 class Replicas:
-    """`common` and `memory` are for the methods. `rows` holds each replica's rows of an update."""
+    """`common` and `memory` are for the methods. `rows` holds each replica's rows of an update.
 
-    def __init__(self, models, shards=1):
-        self.models, self.shards, self.rows = models, shards, None
+    `slices` says how the `tensor` axis cuts each weight, and `fsdp` makes `shards` of each slice.
+    """
+
+    def __init__(self, models, slices, shards):
+        self.models, self.slices, self.shards, self.rows = models, slices, shards, None
         self.common = self.weights()[0]
         self.memory = np.zeros_like(self.weights())
 
@@ -31,6 +32,13 @@ class Replicas:
         shapes = [weight.shape for weight in self.models[0].trainable_weights]
         parts = np.split(flat, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
         return [p.reshape(s).astype("float32") for p, s in zip(parts, shapes, strict=True)]
+
+    def pieces(self):
+        """The places in the flat weights of what one worker has of one weight."""
+        weights = self.shaped(np.arange(self.common.size))
+        for places, sliced in zip(weights, self.slices, strict=True):
+            for part in np.split(places, sliced.edges[1:-1], sliced.axis) if sliced else [places]:
+                yield from np.array_split(part.ravel().astype(int), self.shards)
 
     def gradients(self):
         found = []
@@ -60,13 +68,9 @@ def exact(run, update):
 def top_half(run, update):
     run.memory += run.gradients()
     sent = np.zeros_like(run.memory)
-    values = [value.ravel() for value in run.shaped(run.common)]
-    edges = np.cumsum([0, *(len(s) for value in values for s in np.array_split(value, run.shards))])
     for residuals, message in zip(run.memory, sent, strict=True):
-        for start, stop in itertools.pairwise(edges):
-            largest = (
-                start + np.argsort(-np.abs(residuals[start:stop]))[: max(1, (stop - start) // 2)]
-            )
+        for piece in run.pieces():
+            largest = piece[np.argsort(-np.abs(residuals[piece]))[: max(1, len(piece) // 2)]]
             message[largest], residuals[largest] = residuals[largest], 0
     run.apply(sent.mean(0))
 

@@ -27,6 +27,7 @@ from multiprocessing import connection
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import tensorflow as tf
 from absl.testing import parameterized
 from tensorflow.python import pywrap_tfe
@@ -41,6 +42,7 @@ from tfdist.comm.transports import backoff
 IS_SHARDED = bool(os.environ.get("TESTS_FSDP"))
 
 _TEST_SECONDS = 240
+_SPARE_GIB = 6  # for the tests that start jobs of their own meanwhile
 _pools = {}
 _here = {}  # in a worker: its strategy, and the folder that the test's workers share
 # Every random op that keeps a state in its kernel asks for a seed.
@@ -100,8 +102,8 @@ def extra(*cases):
 
 
 def extra_test(test):
-    """A whole test that only `pytest --whole-matrix` runs."""
-    test.__test__ = bool(extra(test))
+    """A whole test that only `pytest --whole-matrix` runs, and `pytest --fsdp`."""
+    test.__test__ = bool(extra(test)) or IS_SHARDED
     return test
 
 
@@ -153,19 +155,26 @@ def in_turn(*cases):
 
 
 def _run_on(size, transport, case):
-    key = size, transport
-    if key not in _pools:
-        _pools[key] = _Pool(size, transport)
+    key, module = (size, transport), type(case).__module__
+    pool = _pools.pop(key, None)
+    _make_room(0 if pool else size)
+    _pools[key] = pool or _Pool(size, transport)
     failure = "interrupted"
     try:
         with tempfile.TemporaryDirectory() as folder:
-            order = type(case).__module__, type(case).__name__, case._testMethodName, folder
+            order = module, type(case).__name__, case._testMethodName, folder
             failure = _pools[key].run(order)
     finally:
         if failure:  # the other workers may be waiting in a collective
             _pools.pop(key).close()
     if failure:
         case.fail(f"With {size} workers on {transport}: {failure}")
+
+
+def _make_room(new_workers):
+    """Closes the pools that were used longest ago. A worker takes a GiB, and grows as it traces."""
+    while _pools and psutil.virtual_memory().available < (new_workers + _SPARE_GIB) * 2**30:
+        _pools.pop(next(iter(_pools))).close()
 
 
 def close_all():

@@ -14,6 +14,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
+from tests.support import workers
 from tests.trainer.offline_wandb import OFFLINE, sent
 from tests.trainer.support import TestCase, arguments, rows, shows, weights
 from tfdist import data
@@ -66,6 +67,7 @@ class FinishedRunTest(TestCase):
             self.assertBetween(float(row["latency"]), 1e-3, 1000 * float(row["val_time"]) + 1)
 
     @shows("restore_path")
+    @workers.extra_test
     def test_a_resume_ends_with_the_same_bits_and_rows(self):
         run, original = self.run_, Path(self.original.name)
         (run / "ckpt-21.npz").unlink()
@@ -101,6 +103,7 @@ class FinishedRunTest(TestCase):
         (self.run_ / "arguments_restore.json").write_text(json.dumps({"format_version": 2}))
         self.assertIn("Upgrade tfdist", self.command("train", line, 2))
 
+    @workers.extra_test
     def test_e8_a_renamed_class_is_refused_if_that_moves_a_label(self):
         def named(*names):
             images = data.load("digits", None)
@@ -128,7 +131,8 @@ class FinishedRunTest(TestCase):
         ):
             error = self.command("train", f"--restore-path {self.run_}", 1)
         self.assertRegex(error, r"ckpt-21.npz: .*\(ESTALE\)")
-        emit.assert_called_once_with(final=False)
+        finals = [call for call in emit.call_args_list if "final" in call.kwargs]
+        self.assertEqual(finals, [mock.call(final=False)])
 
     def test_only_compiling_a_run_leaves_it_as_it_is(self):
         def contents():
@@ -147,6 +151,7 @@ class FinishedRunTest(TestCase):
                 self.assertIn("Remove --seed", error)
 
     @shows("init_path", "variable_filter")
+    @workers.extra_test
     def test_a_new_run_from_given_weights_trains_only_what_the_filter_names(self):
         line = f"--init-path {self.run_}/ckpt-7 --variable-filter fc1 norm2/beta --iterations 2"
         run = self.train(f"{line} --warmup-epochs 0 --no-validation", "tuned")

@@ -17,10 +17,10 @@ from tests.trainer.support import TestCase, rows
 class CommandTest(TestCase):
     @parameterized.parameters(
         ("--batch-size 0", "--batch-size takes"),
-        ("--dataset mnist --data-dir nowhere", "'nowhere' does not exist"),
-        ("--data-dir mnist-cut", "train-images-idx3-ubyte.gz is truncated"),
-        ("--logs-path taken", "holds the results of another run"),
         *workers.extra(
+            ("--dataset mnist --data-dir nowhere", "'nowhere' does not exist"),
+            ("--data-dir mnist-cut", "train-images-idx3-ubyte.gz is truncated"),
+            ("--logs-path taken", "holds the results of another run"),
             ("--data-dir mnist-uneven", "has 360 images, but"),
             ("--log-dir taken/log.txt/more", "log.txt is not a folder"),
         ),
@@ -44,6 +44,7 @@ class CommandTest(TestCase):
         self.assertEqual(sorted(self.folder.rglob("*")), before)
         self.assertEqual((self.folder / "taken/log.txt").read_text(), "mine")
 
+    @workers.extra_test
     def test_the_live_display_and_ctrl_c(self):
         ours, theirs = pty.openpty()
         self.addCleanup(os.close, ours)
@@ -62,6 +63,7 @@ class CommandTest(TestCase):
         self.assertEqual((done.returncode, done.stderr), (130, "tfdist: stopped by SIGINT.\n"))
         self.assertFalse(any(map(commands.is_running, family)))
 
+    @workers.extra_test
     def test_the_demo_from_a_wheel_beside_the_users_own_modules(self):
         source, site = self.folder / "source", self.folder / "site"
         shutil.copytree(

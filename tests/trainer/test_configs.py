@@ -5,9 +5,10 @@ from unittest import mock
 import keras
 from absl.testing import parameterized
 
+from tests.support import workers
 from tests.trainer.support import TestCase, arguments, parse, shows
 from tfdist.errors import UsageError
-from tfdist.trainer import network
+from tfdist.trainer import network, trials
 from tfdist.trainer.reports import stages
 
 GLOBAL_BATCHES = {
@@ -138,6 +139,7 @@ class ConfigurationTest(TestCase):
 
 class BundledTest(TestCase):
     @shows("dry_run")
+    @workers.extra_test
     def test_dry_runs(self):
         """Configurations of one network share it, to save the time of building it again."""
         built, build = {}, network.build
@@ -151,6 +153,7 @@ class BundledTest(TestCase):
 
         self.enter_context(mock.patch.object(network, "build", shared))
         self.enter_context(mock.patch.object(stages, "_draw"))
+        self.enter_context(mock.patch.object(trials, "_layouts", return_value=""))
         for name in GLOBAL_BATCHES:
             run = self.train(f"--config {name} --dry-run", name)
             self.assertEqual(arguments(run)["total_batch_size"], GLOBAL_BATCHES[name])

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
-from tests.support import files
+from tests.support import files, workers
 from tests.trainer.support import TestCase, parse, shows
 from tfdist.data import streams
 from tfdist.trainer import dataset, feed
@@ -47,6 +47,7 @@ class FeedTest(TestCase):
         ("imagenet", "--hostside-image-mixing", 1e-3),
         ("imagenet", "--eight-bit-io", 0.501),  # resized pixels are rounded
     )
+    @workers.extra_test
     def test_moving_a_step_changes_what_is_sent_and_nothing_else(self, kind, line, tolerance):
         sent, seen, targets = self.fed(kind, MIXED)
         sent_now, seen_now, targets_now = self.fed(kind, f"{MIXED} {line}")
@@ -54,6 +55,18 @@ class FeedTest(TestCase):
         self.assertEqual(sent_now.dtype, "uint8" if "eight" in line else "float32")
         self.assertAllClose(seen_now, seen, atol=tolerance, rtol=0)
         self.assertAllEqual(targets_now, targets)
+
+    @shows("min_replicas")
+    def test_any_number_of_readers_share_an_elastic_runs_global_batch(self):
+        self.fed("cifar", "--replicas 2 --min-replicas 1")
+
+        def second_batch(readers):
+            shares = (Share(self.images.train, rank, readers, 1) for rank in range(readers))
+            parts = (self.feed.training(self.images, each, 1, tf.identity) for each in shares)
+            return np.concatenate([tf.nest.flatten(next(iter(each)))[0] for each in parts])
+
+        self.assertLen(whole := second_batch(1), 8)
+        self.assertAllEqual(second_batch(3), whole)
 
     @shows("train_with_valid_preprocessing")
     def test_small_images_are_standardised_and_then_padded_with_zeros(self):

@@ -184,7 +184,9 @@ class ParserTest(workers.TestCase):
         with self.assertRaisesRegex(UsageError, "nest more than 8 deep"):
             flags.parse([f"--flagfile={path}"])
 
-    @parameterized.parameters(("--help", 0), ("--helpfull", 0), ("--replicas=2 --epohcs=1", 2))
+    @parameterized.parameters(
+        ("--help", 0), *workers.extra(("--helpfull", 0), ("--replicas=2 --epohcs=1", 2))
+    )
     def test_answers_come_without_tensorflow(self, line, status):
         done = commands.python("-X", "importtime", "-m", "tfdist.train", *line.split())
         self.assertEqual(done.returncode, status)

@@ -9,6 +9,7 @@ import keras
 from absl.testing import parameterized
 
 from tests import trainer
+from tests.support import workers
 from tests.trainer.support import SHOWN, TestCase, parse
 from tfdist.flags import commands
 from tfdist.flags.config import OPTIONS
@@ -83,6 +84,7 @@ def name_of(words):
 
 class OptionsTest(TestCase):
     @parameterized.parameters(*EFFECTS)
+    @workers.extra_test
     def test_an_option_changes_what_it_should(self, observe, start, changes):
         for change in changes.split(", "):
             self.assertNotEqual(observe(f"{start} {change}"), observe(start), change)

@@ -16,6 +16,7 @@ SAME = "--seed 1 --warmup-epochs 0 --optimiser momentum --learning-rate 0.05 --b
 class PipelinesTest(TestCase):
     @shows("shards", "pipeline", "pipeline_splits")
     @workers.on(2)
+    @workers.extra_test
     def test_two_stages_end_where_plain_accumulation_does(self):
         line = f"{SAME} --model resnet --model-size 8 --group-norm --groups 4 --iterations 6"
         line += " --gradient-accumulation-count 3 --no-validation"

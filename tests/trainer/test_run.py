@@ -33,6 +33,7 @@ def build(shape, classes):
 
 class RunTest(TestCase):
     @shows("logs_path", "loss_scaling")
+    @workers.extra_test
     def test_the_run_directory(self):
         self.no_plot.stop()
         run = self.train(
@@ -155,6 +156,11 @@ class RunTest(TestCase):
             self.train(f"--{module} --dry-run")
 
     @shows("compile_only", "log_dir", "name_suffix")
+    def test_a_dry_run_for_several_workers_shows_their_layouts(self):
+        line = "--model mlp --tensor-parallel 2 --min-shard-size 0 --dry-run --no-logs"
+        self.assertRegex(self.command("train", line), r"(?s)Layout +Memory.*MeshStrategy\(tensor=2")
+
+    @workers.extra_test
     def test_compiling_trains_nothing_and_runs_get_names_of_their_own(self):
         line = (
             f"--model mlp --log-dir '{self.folder}/my runs' --name-suffix '$x [b]' --no-validation"

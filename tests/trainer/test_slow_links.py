@@ -119,6 +119,7 @@ class OptionsTest(TestCase):
 
 class RunTest(TestCase):
     @workers.on(2)
+    @workers.extra_test
     def test_workers_that_are_each_told_their_own_slice(self):
         def gathered(line):
             config = parse(f"--replicas 2 {line}")
@@ -165,6 +166,7 @@ class RunTest(TestCase):
 
 
 class CompareTest(TestCase):
+    @workers.extra_test
     def test_methods_run_from_one_start(self):
         def train(line):
             self.command("train", shlex.join(line))

@@ -1,4 +1,4 @@
-"""`--shard-optimizer`, `--fsdp` and `--profile`."""
+"""`--shard-optimizer`, `--fsdp`, `--tensor-parallel` and `--profile`."""
 
 import json
 from unittest import mock
@@ -19,6 +19,7 @@ SMALL = "--dataset digits --model mlp --seed 1 --warmup-epochs 0 --no-validation
 class ShardTest(TestCase):
     @shows("shard_optimizer")
     @workers.on_each((2, "adamw --learning-rate 0.001"), *workers.extra((3, "LARS")))
+    @workers.extra_test
     def test_the_run_of_one_worker_with_its_checkpoints(self, optimiser):
         line = f"{SMALL} --optimiser {optimiser} --iterations 4"
         run = self.train(f"{line} --batch-size {24 // self.size} --shard-optimizer")
@@ -36,14 +37,20 @@ class ShardTest(TestCase):
 
 
 class FullyShardedTest(TestCase):
-    @shows("fsdp", "min_shard_size")
-    @workers.on_each((2, "adamw --learning-rate 0.001"), *workers.extra((3, "LARS")))
-    def test_the_run_of_one_worker_with_its_checkpoints(self, optimiser):
+    @shows("fsdp", "min_shard_size", "tensor_parallel")
+    @workers.on_each(
+        (2, "adamw --learning-rate 0.001", "--fsdp 2 --batch-size 12"),
+        (2, "momentum", "--tensor-parallel 2 --batch-size 24"),
+        *workers.extra(
+            (3, "LARS", "--fsdp 3 --batch-size 8"),
+            (4, "LARS", "--tensor-parallel 2 --fsdp 2 --batch-size 12"),
+        ),
+    )
+    @workers.extra_test
+    def test_the_run_of_one_worker_with_its_checkpoints(self, optimiser, layout):
         line = f"{SMALL} --optimiser {optimiser} --iterations 4"
         with mock.patch.object(shards, "shard", wraps=shards.shard) as shard:
-            run = self.train(
-                f"{line} --batch-size {24 // self.size} --fsdp {self.size} --min-shard-size 1000"
-            )
+            run = self.train(f"{line} {layout} --min-shard-size 1000")
         shapes = {tuple(call.args[0].shape) for call in shard.call_args_list}
         self.assertEqual(shapes, {(64, 100), (100, 30)})
         if self.rank == 0:
@@ -55,6 +62,7 @@ class FullyShardedTest(TestCase):
     @parameterized.parameters(
         ("--fsdp 3", "does not divide the 4 replicas"),
         ("--fsdp 2 --group-size 2", "both form groups"),
+        ("--tensor-parallel 2 --group-size 2", "no tensor axis"),
         ("--fsdp 2 --saturate-on-overflow", "could clamp"),
     )
     def test_refusals(self, words, message):

@@ -61,6 +61,7 @@ def drop_after(run, iteration):
 
 class FreezingTest(TestCase):
     @shows("freeze_epochs")
+    @workers.extra_test
     def test_freezing_is_the_two_fits_of_plain_keras(self):
         line = f"{FROZEN} --model {__name__}:on_a_base --batch-size 718 --lr-schedule cosine"
         run = self.train(f"{line} --learning-rate 0.01")
@@ -96,6 +97,7 @@ class FreezingTest(TestCase):
             (2, "--batch-size 718 --shards 2 --pipeline --pipeline-splits auto", (2, 4)),
         ),
     )
+    @workers.extra_test
     def test_a_resume_on_either_side_of_the_unfreezing_is_exact(self, layout, stops):
         run = self.train(f"{FROZEN} --model {__name__}:noisy {layout}")
         self.everyones("trained")
@@ -110,6 +112,7 @@ class FreezingTest(TestCase):
 
     @shows("sync_batch_norm")
     @workers.on(2, *workers.extra(3))
+    @workers.extra_test
     def test_same_answer_with_pooled_batch_norm(self):
         line = f"{FROZEN} --model {__name__}:on_a_base --optimiser momentum --no-validation"
         run = self.train(f"{line} --sync-batch-norm --batch-size {714 // self.strategy.size}")

@@ -35,6 +35,7 @@ class WorkersTest(TestCase):
         (2, "--batch-size 8 --gradient-accumulation-count 3 --eight-bit-io"),
         *workers.extra((3, "--batch-size 16")),
     )
+    @workers.extra_test
     def test_same_answer_on_any_layout(self, layout):
         line = f"{SAME} --data-dir {self.written(files.write_cifar, 'cifar')}"
         run = self.train(f"{line} {layout}")
@@ -64,6 +65,7 @@ class WorkersTest(TestCase):
         ]
     )
     @workers.on(2)
+    @workers.extra_test
     def test_half_precision_learns(self, line):
         run = self.train(
             f"{line} --optimiser adamw --epochs 3 --warmup-epochs 0 --lr-schedule cosine "
@@ -86,6 +88,7 @@ class WorkersTest(TestCase):
         ]
     )
     @workers.on(2)
+    @workers.extra_test
     def test_each_family_trains(self, line):
         run = self.train(f"{line} {FEW} --dataset cifar-10 --synthetic-data")
         if self.strategy.is_chief:
@@ -135,6 +138,7 @@ class WorkersTest(TestCase):
 
     @shows("ckpt_all_instances", "log_all_instances", "identical_replica_seeding")
     @workers.on(2)
+    @workers.extra_test
     def test_files_of_every_worker_syncs_and_shared_noise(self):
         """All rows are the same image, so two replicas with one dropout mask are as one replica."""
         line = f"--model {__name__}:dropping --dataset digits --generated-data --seed 1"

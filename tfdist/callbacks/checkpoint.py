@@ -6,15 +6,23 @@ from collections.abc import Sequence
 import keras
 
 from tfdist import files
-from tfdist.checkpoint import callbacks, identity, reading, state
+from tfdist.checkpoint import callbacks, folder, identity, reading, state
 from tfdist.checkpoint.contents import Captured, Notes
 from tfdist.checkpoint.saving import Checkpointer, Saving
 from tfdist.comm.meeting import require_same
 from tfdist.errors import UsageError, require_count
 from tfdist.keras_compat.binding import binding_in_training
 from tfdist.keras_compat.loop_state import Position
+from tfdist.notices import Notices
+from tfdist.runtime.elastic import spares
+from tfdist.runtime.launch import events
 from tfdist.runtime.launch.output import say
 from tfdist.types import Logs
+
+_SHARDS_IN_ELASTIC_JOB = (
+    "Each worker reads a shard of its own, so when the job changes size it trains on other "
+    "batches. For the result of an undisturbed run, give `fit` global batches."
+)
 
 
 class Checkpoint(Checkpointer):
@@ -47,7 +55,11 @@ class Checkpoint(Checkpointer):
         keep: How many of the latest ones stay. By default all do.
         replay: Whether a resume reads all earlier epochs of the input again, without training, to
             get back to the same place. Turn it off if that takes too long for what it is worth.
+            `model.fit` goes straight to its place in arrays, and in a `PyDataset` whose
+            `__getitem__` draws and changes nothing.
     """
+
+    LEAVES_WEIGHTS_ALONE = True  # a save waits for them by itself
 
     def __init__(
         self,
@@ -62,6 +74,7 @@ class Checkpoint(Checkpointer):
         self._every = None if every is None else require_count("every", every)
         self._keep = None if keep is None else require_count("keep", keep)
         self._resumed: state.Restorer | None = None
+        self._saved: Position | None = None
 
     def is_due(self, before: Position, now: Position, is_last: bool) -> bool:
         if is_last:
@@ -70,8 +83,10 @@ class Checkpoint(Checkpointer):
             return now.updates // self._every > before.updates // self._every
         return now.epoch > before.epoch
 
-    def capture(self, now: Position, is_due: bool, is_last: bool) -> Captured:
+    def note_save(self, now: Position) -> None:
         self._saved = now
+
+    def capture(self, now: Position, is_due: bool, is_last: bool) -> Captured:
         notes = Notes(
             job=self._job.notes(),
             position=now._asdict(),
@@ -91,15 +106,17 @@ class Checkpoint(Checkpointer):
         require_same(strategy.transport, "the Checkpoint callback", options)
         place = self._directory if strategy.is_chief else None
         if place:
-            loop.enter_context(files.holding(place))
-        self._job = identity.Job(self.model, loop.input_size())
+            loop.enter_context(files.holding(place, events.recall("attempt")))
+        self._job = identity.Job(self.model, size := loop.input_size())
         self._callbacks = callbacks.by_name(others, loop)
-        self._resumed = None
-        if latest := reading.latest(strategy.transport, place):
+        self._resumed, self._saved = None, None
+        if latest := reading.latest(strategy.transport, place and folder.newest(place)):
             self._resumed = self._check(latest)
             self._restore_model(self._resumed)
             if place:
                 say(f"Resuming from {latest.path}.")
+        if spares.own_folder() and not size.is_global:
+            Notices().warn(_SHARDS_IN_ELASTIC_JOB)
         saving = Saving(self.model, place, self._keep, "The same command will resume it.")
         self._saving = loop.enter_context(saving)
 
@@ -118,7 +135,8 @@ class Checkpoint(Checkpointer):
                 self._restore_model(resumed)
                 self._resumed = None
         super().after_train_begin()
-        self._saved = self._loop_state.position
+        if not spares.own_folder():  # an elastic job may have resumed from a snapshot alone
+            self._saved = self._loop_state.position
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         if resumed := self._resumed:

@@ -39,6 +39,8 @@ class Profile(keras.callbacks.Callback):
         times: Afterwards, the milliseconds by name, for each rank.
     """
 
+    LEAVES_WEIGHTS_ALONE = True
+
     def __init__(
         self, path: str | os.PathLike[str] | None = None, updates: int = 20, *, skip: int = 10
     ) -> None:

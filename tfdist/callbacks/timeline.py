@@ -8,7 +8,7 @@ from typing import NamedTuple
 PHASES = ("input", "compute", "exchange", "waiting", "between calls")
 
 _INPUT = re.compile(r"IteratorGetNext\w*Op::DoCompute")
-_TRANSFER = re.compile(r"(exchange|waiting)_(\d+)[^:]*:(PyFunc|Collective\w+V2)$")
+_TRANSFER = re.compile(r"(exchange|waiting)_(\d+)[^:]*:((?:Eager)?PyFunc|Collective\w+V2)$")
 _SUM = re.compile(r"exchange_\d+[^:]*:AddV2$")
 _EVALUATION = re.compile(r"evaluation_clock[_\d]*:PyFunc$")
 

@@ -1,6 +1,7 @@
 """Runs the checks in turn, and prints one line for each."""
 
 import functools
+import logging
 import sys
 
 from tfdist import errors
@@ -13,6 +14,7 @@ from tfdist.strategies import DataParallelStrategy, MeshStrategy
 
 def all_checks(transport: str, timeout: float) -> int:
     """Collective. Returns the exit status, which is the same on all workers."""
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)  # it warns of the many models' traces
     strategy = DataParallelStrategy(transport, timeout=timeout)
     group = strategy.transport
     show = functools.partial(_show, strategy)

@@ -32,10 +32,12 @@ def layouts(group: ProcessGroup) -> Iterator[tuple[str, Check]]:
     pipeline = PipelineStrategy(factor, 4, transport=name, timeout=timeout)
     hierarchy = HierarchicalStrategy(group.size // factor, transport=name, timeout=timeout)
     sharded = FullyShardedStrategy(transport=name, timeout=timeout)
+    sliced = MeshStrategy(tensor=factor, transport=name, timeout=timeout)
     cases: list[tuple[str, MeshStrategy, Wrap]] = [
         ("data parallelism", plain, lambda inner: LossScale(Accumulate(inner, 2))),
         ("sharded optimizer", plain, Shard),
         ("fully sharded", sharded, lambda inner: inner),
+        (f"tensor parallelism over {factor}", sliced, lambda inner: inner),
         (f"pipeline of {factor} stages", pipeline, lambda inner: inner),
         (f"hierarchy of {factor} groups", hierarchy, lambda inner: inner),
     ]

@@ -14,6 +14,7 @@ from tfdist.comm.meeting import require_everyone
 from tfdist.errors import UsageError, require_count
 from tfdist.keras_compat.loop_state import InputSize
 from tfdist.keras_compat.replicated import Checksum
+from tfdist.runtime.launch import events
 from tfdist.sharding import names
 from tfdist.sharding.mesh import Mesh
 
@@ -59,7 +60,7 @@ def save(
     with contextlib.ExitStack() as stack:
         with transfer.failing_together(group, "the directory of a checkpoint"):
             if group.rank == 0:
-                stack.enter_context(files.holding(place))
+                stack.enter_context(files.holding(place, events.recall("attempt")))
         notes = Notes(job=identity.Job(model, _UNKNOWN_INPUT).notes())
         checkpoint = state.capture(model, step, notes)
         Checksum(model, model.distribute_strategy.mesh).require_equal("a save", at_consensus=True)

@@ -57,6 +57,7 @@ class Notes(TypedDict, total=False):
         is_in_epoch: Whether the callbacks had seen the epoch of `position` begin.
         progress: The totals from which the trainer's logs go on.
         phase: The fields of the trainer's `Phase`.
+        data_seed: That of the order of the trainer's examples.
         is_planned: False if the trainer saved for a pre-emption. Its averages leave those out.
     """
 
@@ -67,6 +68,7 @@ class Notes(TypedDict, total=False):
     is_in_epoch: bool
     progress: Mapping[str, object]
     phase: tuple[bool, int]
+    data_seed: int
     is_planned: bool
 
 

@@ -6,6 +6,8 @@ Each save has a new token, so it never touches the shards of a checkpoint that e
 
 import collections
 import contextlib
+import hashlib
+import os
 import re
 import shutil
 import uuid
@@ -15,6 +17,7 @@ from tfdist import files
 from tfdist.checkpoint import file, shards
 from tfdist.checkpoint.contents import Captured
 from tfdist.errors import UsageError
+from tfdist.runtime.elastic import spares
 
 
 def numbered(folder: Path) -> dict[int, Path]:
@@ -22,6 +25,18 @@ def numbered(folder: Path) -> dict[int, Path]:
     matches = (re.fullmatch(r"ckpt-(\d+)", path.stem) for path in folder.glob(f"*{file.SUFFIX}"))
     found = {int(match[1]): folder / f"{match[0]}{file.SUFFIX}" for match in matches if match}
     return dict(sorted(found.items()))
+
+
+def of_snapshots(directory: Path) -> Path | None:
+    """Where this host keeps the snapshots that go with a folder of checkpoints, if it does."""
+    home = spares.own_folder()
+    return home and home / hashlib.sha256(os.fsencode(directory.absolute())).hexdigest()[:16]
+
+
+def newest(directory: Path) -> Path:
+    """`directory`, unless this host has a snapshot that is later than all checkpoints in it."""
+    places = filter(None, [directory, of_snapshots(directory)])
+    return max(places, key=lambda place: max(numbered(place), default=-1))
 
 
 def path_of(folder: Path, iteration: int) -> Path:

@@ -41,7 +41,7 @@ class Job:
             )
             for name, plain in self._optimizers.items()
         }
-        batch_size, epoch_updates, first_rows = self._size
+        batch_size, epoch_updates, first_rows, _ = self._size
         return Identity(
             optimizers=optimizers,
             batch_size=batch_size,

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,21 +12,24 @@ import keras
 
 from tfdist.checkpoint import signals, writing
 from tfdist.checkpoint.contents import Captured
+from tfdist.checkpoint.snapshots import Snapshots
 from tfdist.keras_compat.binding import binding_in_training, binding_of
 from tfdist.keras_compat.callbacks import Enclosing
 from tfdist.keras_compat.loop_state import Position
+from tfdist.runtime.elastic import spares
 from tfdist.runtime.launch import events
 from tfdist.runtime.launch.output import say
 from tfdist.types import Logs
 
-#: A worker whose write has failed sends this in place of a signal's number, which is lower.
-_HAS_FAILED = 1000
+#: A worker sends these in place of a signal's number, which is between them.
+_WANTS_SNAPSHOT, _HAS_FAILED = 1, 1000
 
 
 class Saving:
     """Writes checkpoints in the background, and ends the job after one if a signal asks for that.
 
-    All workers use one together, between updates, inside its `with` block.
+    All workers use one together, between updates, inside its `with` block. In an elastic job it
+    also takes snapshots.
 
     Args:
         place: The folder in which this worker keeps whole checkpoints, if it does.
@@ -41,6 +45,8 @@ class Saving:
         self._stack = contextlib.ExitStack()
         self._writes: list[writing.Write] = []
         self._signals: list[int] = []
+        is_elastic = resume and spares.own_folder()
+        self._snapshots = Snapshots(self._strategy.transport, place) if is_elastic else None
 
     def __enter__(self) -> Self:
         if self._resume:
@@ -56,27 +62,42 @@ class Saving:
                 for write in self._writes:
                     write.abandon()
 
-    def step(self, is_due: bool, capture: Callable[[], Captured]) -> None:
-        """Saves if that is due. If any worker was asked to stop, saves and raises `SystemExit`."""
+    def step(self, is_due: bool, capture: Callable[[bool], Captured]) -> None:
+        """Saves if that is due. If any worker was asked to stop, saves and raises `SystemExit`.
+
+        Args:
+            capture: It is told whether the state goes to the disk, and not only into a snapshot.
+        """
         binding = binding_of(self._model)
         assert binding and binding.loop_state is not None
         position = binding.loop_state.position
         may_wait = is_due or position.batches == 0 or not binding.step.is_asynchronous
         has_failed = any(write.has_failed for write in self._writes)
-        mine = _HAS_FAILED if has_failed else max(self._signals, default=0)
+        wanted = _WANTS_SNAPSHOT if self._snapshots and self._snapshots.is_due else 0
+        mine = _HAS_FAILED if has_failed else max(self._signals, default=wanted)
         number = self._strategy.transport.largest(mine) if self._resume and may_wait else 0
         if is_due or number:
-            self.save(capture)  # which raises the failure first
-        if number:
+            with self._snapshots.timed() if self._snapshots else contextlib.nullcontext():
+                is_kept = is_due or number > _WANTS_SNAPSHOT
+                self.save(functools.partial(capture, is_kept), is_kept)
+        if number > _WANTS_SNAPSHOT:
             self._stop(position.updates, number)
 
-    def save(self, capture: Callable[[], Captured]) -> None:
-        self.wait()  # so that memory holds one copy at most
+    def save(self, capture: Callable[[], Captured], is_kept: bool = True) -> None:
+        """Starts a write. Without `is_kept`, only that of an elastic job's snapshot."""
+        self.wait()  # so that memory holds one copy at most. It raises an earlier write's failure
         checkpoint = capture()
         binding = binding_of(self._model)
         assert binding
         binding.checksum.require_equal("a save", at_consensus=True)
-        self._writes = writing.start(self._strategy.transport, checkpoint, self._place, self._keep)
+        if is_kept:
+            self._writes = writing.start(
+                self._strategy.transport, checkpoint, self._place, self._keep
+            )
+        if self._snapshots:
+            for write in self._writes:
+                write.when_whole(functools.partial(events.emit, saved=checkpoint.iteration))
+            self._writes += self._snapshots.start(checkpoint)
 
     def wait(self) -> None:
         """Returns when the latest checkpoint is on the disk, or raises the reason why it is not."""
@@ -87,7 +108,8 @@ class Saving:
         self.wait()
         if self._strategy.is_chief:
             name = signal.Signals(number).name
-            say(f"stopped by {name}, and saved after {iteration:,} updates. {self._resume}")
+            saved = f"saved after {iteration:,} updates."
+            say(saved if self._snapshots else f"stopped by {name}, and {saved} {self._resume}")
         self._strategy.transport.all_gather_object("the end of the last save")
         events.emit(stopped=128 + number)
         raise SystemExit(128 + number)
@@ -110,7 +132,11 @@ class Checkpointer(Enclosing, abc.ABC):
 
     @abc.abstractmethod
     def capture(self, now: Position, is_due: bool, is_last: bool) -> Captured:
-        """The state to save. If it is not due, the job was asked to stop."""
+        """The state to save. If it is not due, the job was asked to stop or takes a snapshot."""
+
+    @abc.abstractmethod
+    def note_save(self, now: Position) -> None:
+        """Is called before a checkpoint is captured, and not before a snapshot."""
 
     def before_train_begin(self, others: Sequence[keras.callbacks.Callback]) -> None:
         self._binding = binding_in_training(self.model, type(self).__name__)
@@ -131,4 +157,10 @@ class Checkpointer(Enclosing, abc.ABC):
     def _step(self, is_last: bool) -> None:
         now = self._loop_state.position
         is_due, self._asked_at = self.is_due(self._asked_at, now, is_last), now
-        self._saving.step(is_due, lambda: self.capture(now, is_due, is_last))
+
+        def capture(is_kept: bool) -> Captured:
+            if is_kept:
+                self.note_save(now)
+            return self.capture(now, is_due, is_last)
+
+        self._saving.step(is_due, capture)

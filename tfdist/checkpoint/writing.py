@@ -12,7 +12,7 @@ import concurrent.futures
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +121,11 @@ class Write:
     @property
     def has_failed(self) -> bool:
         return any(step.done() and step.exception() for step in (self._writing, self._committing))
+
+    def when_whole(self, callback: Callable[[], object]) -> None:
+        """Has the owner call back, perhaps from another thread, once the checkpoint exists."""
+        if self._place:
+            self._committing.add_done_callback(lambda done: done.exception() or callback())
 
     def finish(self) -> None:
         """Returns when the checkpoint is on the disk, or raises why it is not, on all workers."""

@@ -60,6 +60,37 @@ def on_host(
     return tf.nest.pack_sequence_as(dtypes, tf.nest.flatten(results))
 
 
+def filled_on_host(
+    function: Callable[[list[np.ndarray], list[np.ndarray]], None],
+    inputs: Sequence[tf.Tensor],
+    specs: Sequence[tf.TensorSpec],
+) -> list[tf.Tensor]:
+    """Tensors of these `specs`, which `function(inputs, outputs)` fills. It must keep no array.
+
+    `on_host` copies its inputs, and its results take fresh pages from the system. Here both are
+    views of TensorFlow's own memory. The call costs more, so this suits large tensors.
+    """
+
+    def call(*tensors: tf.Tensor) -> Sequence[tf.Tensor]:
+        arrays = list(map(internals.as_array, tensors))
+        function(arrays[: len(inputs)], arrays[len(inputs) :])
+        return tensors[len(inputs) :]
+
+    def allocate(spec: tf.TensorSpec) -> tf.Tensor:  # `Empty` lacks some dtypes
+        width = [spec.dtype.size] if spec.dtype.size > 1 else []
+        return tf.bitcast(tf.raw_ops.Empty(shape=[*spec.shape, *width], dtype=tf.uint8), spec.dtype)
+
+    with tf.device("CPU:0"):
+        if tf.executing_eagerly():
+            return list(call(*map(tf.identity, inputs), *map(allocate, specs)))
+        with tf.control_dependencies(inputs):
+            tensors = [*inputs, *map(allocate, specs)]
+        results = tf.py_function(call, tensors, [s.dtype for s in specs], function.__name__)
+    for result, spec in zip(results, specs, strict=True):
+        result.set_shape(spec.shape)
+    return results
+
+
 def empty(size: int) -> np.ndarray:
     """An aligned vector of `size` bytes."""
     room = np.empty(size + ALIGNMENT, np.uint8)

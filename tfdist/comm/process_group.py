@@ -5,15 +5,16 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist import graph
-from tfdist.comm import chunks, messages
+from tfdist.comm import chunks, messages, work
 from tfdist.comm.host import HostFunction, on_host
 from tfdist.comm.packing import count_elements, from_bytes, reshape_like, to_bytes
+from tfdist.comm.work import Work
 from tfdist.errors import UsageError
 from tfdist.overrides import override
 from tfdist.runtime.control.channel import Control
@@ -23,13 +24,6 @@ from tfdist.types import Count, Scalar
 _GATHER_TAG, _FREE_TAGS = 9_999, range(10_000, 2**15)
 
 T = TypeVar("T")
-
-
-class Work(NamedTuple):
-    """An asynchronous collective. It is running once `started` is computed."""
-
-    started: tf.Tensor
-    wait: Callable[[], tf.Tensor]
 
 
 class ProcessGroup:
@@ -78,7 +72,7 @@ class ProcessGroup:
 
     @property
     def shares_memory(self) -> bool:
-        """Whether `join_unpacked` and `sum_runs_unpacked` are available."""
+        """Whether `sum_scaled`, `join_unpacked` and `sum_runs_unpacked` are available."""
         return False
 
     @property
@@ -115,6 +109,10 @@ class ProcessGroup:
         """All-reduces a few tensors in one call, without packing them into a bucket first."""
         raise NotImplementedError
 
+    def sum_scaled(self, terms: Sequence[tf.Tensor], factor: Scalar) -> list[tf.Tensor]:
+        """The sums of `factor * term` for large tensors, which are neither packed nor copied."""
+        raise NotImplementedError
+
     def join_unpacked(
         self, mine: Sequence[tf.Tensor], runs: Sequence[Sequence[range]]
     ) -> list[tf.Tensor]:
@@ -134,10 +132,17 @@ class ProcessGroup:
         with self.on_cpu():
             return int(self._allreduce(tf.constant([number]), "max").numpy()[0])
 
-    def iallreduce(self, flat: tf.Tensor) -> Work:
-        """Starts a sum that continues while the worker computes."""
-        total = self.allreduce(flat)  # in a graph, TensorFlow's own ops are asynchronous anyway
-        return Work(flat, lambda: total)
+    # These three go on while the worker computes. TensorFlow's own ops do that anyway.
+
+    def iallreduce(self, flat: tf.Tensor) -> Work[tf.Tensor]:
+        return _as_work(flat, self.allreduce(flat))
+
+    def ireduce_scatter(self, flat: tf.Tensor) -> Work[tf.Tensor]:
+        return _as_work(flat, self.reduce_scatter(flat))
+
+    def iallgather(self, flat: tf.Tensor, sizes: Sequence[int]) -> Work[tf.Tensor]:
+        joined = self.allgather(flat, tf.constant(sizes))
+        return _as_work(flat, tf.ensure_shape(joined, [sum(sizes)]))
 
     def reduce_scatter(self, flat: tf.Tensor) -> tf.Tensor:
         """For member i, the i-th of `size` equal pieces of the sum of a 32- or 64-bit vector."""
@@ -401,6 +406,10 @@ class ProcessGroup:
 
     def _recv(self, peer: int, tag: int) -> np.ndarray:
         raise NotImplementedError
+
+
+def _as_work(given: tf.Tensor, result: tf.Tensor) -> Work[tf.Tensor]:
+    return work.of_ops(given, [result]).then(lambda results: results[0])
 
 
 def _large_sizes(tensor: tf.Tensor, sizes: tf.Tensor | None, members: int) -> list[int]:

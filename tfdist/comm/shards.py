@@ -1,15 +1,17 @@
 """Reduce-scatter and all-gather for lists of vectors, where each worker owns some of them.
 
 A worker's shard is the concatenation of its vectors. Each message holds the same chunk of every
-shard, so no more than about `bucket_bytes` are packed at a time.
+shard, and at most about `bucket_bytes`.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tfdist.comm import ProcessGroup, chunks, host
+from tfdist.comm import ProcessGroup, buckets, chunks, host, work
+from tfdist.comm.scaling import times
+from tfdist.comm.work import Work
 from tfdist.types import Scalar
 
 #: For each vector, the consecutive runs of it that the members have, in rank order.
@@ -18,72 +20,90 @@ Runs = Sequence[Sequence[range]]
 
 def join(
     group: ProcessGroup, mine: Sequence[tf.Tensor], runs: Runs, bucket_bytes: int
-) -> list[tf.Tensor]:
+) -> Work[list[tf.Tensor]]:
     """The whole vectors, given this worker's run of each."""
     if group.shares_memory:
-        return group.join_unpacked(mine, runs)
-    whole = {}
-    for dtype, places in _by_dtype(mine).items():
+        return work.of_ops(mine[0], group.join_unpacked(mine, runs))
+
+    def start(places: list[int]) -> Work[list[tf.Tensor]]:
         sizes = [[len(runs[at][rank]) for at in places] for rank in range(group.size)]
-        parts = allgather(group, [mine[at] for at in places], sizes, dtype, bucket_bytes)
-        for at, *theirs in zip(places, *parts, strict=True):
-            whole[at] = tf.concat(list(itertools.chain(*theirs)), 0)
-    return [whole[at] for at in range(len(mine))]
+        return _allgather(group, [mine[at] for at in places], sizes, bucket_bytes)
+
+    return _for_each_dtype(mine, start)
 
 
 def sum_runs(
     group: ProcessGroup, terms: Sequence[tf.Tensor], runs: Runs, factor: Scalar, bucket_bytes: int
-) -> list[tf.Tensor]:
+) -> Work[list[tf.Tensor]]:
     """This worker's run of each sum of `factor * term`. A factor of 0 also clears NaN."""
     if group.shares_memory:
-        return group.sum_runs_unpacked(terms, runs, factor)
-    totals: dict[int, tf.Tensor] = {}
-    for dtype, places in _by_dtype(terms).items():
-        scaled = [tf.math.multiply_no_nan(terms[at], tf.cast(factor, dtype)) for at in places]
+        return work.of_ops(terms[0], group.sum_runs_unpacked(terms, runs, factor))
+
+    def start(places: list[int]) -> Work[list[tf.Tensor]]:
+        scaled = [times(terms[at], factor) for at in places]
         owned = [
             [x[run.start : run.stop] for x, run in zip(scaled, own, strict=True)]
             for own in zip(*(runs[at] for at in places), strict=True)
         ]
-        totals.update(zip(places, reduce_scatter(group, owned, bucket_bytes), strict=True))
-    return [totals[at] for at in range(len(terms))]
+        return _reduce_scatter(group, owned, bucket_bytes)
+
+    return _for_each_dtype(terms, start)
 
 
-def reduce_scatter(
+def _reduce_scatter(
     group: ProcessGroup, owned: Sequence[Sequence[tf.Tensor]], bucket_bytes: int
-) -> list[tf.Tensor]:
+) -> Work[list[tf.Tensor]]:
     """The sums of this worker's vectors. `owned[i]` has this worker's terms for worker i's."""
     sizes = [[vector.shape[0] for vector in vectors] for vectors in owned]
-    dtype, totals = next(itertools.chain(*owned)).dtype, []
+    dtype, works = owned[0][0].dtype, []
     for chunk in _chunks(sizes, dtype, bucket_bytes):
         rows = [_padded_parts(vectors, chunk, dtype) for vectors in owned]
-        totals.append(group.reduce_scatter(tf.concat(list(itertools.chain(*rows)), 0)))
-    empty = [tf.zeros([0], dtype)]
-    return [tf.concat(parts or empty, 0) for parts in _regrouped(totals, sizes[group.rank])]
+        works.append(group.ireduce_scatter(tf.concat(list(itertools.chain(*rows)), 0)))
+    return work.together(works).then(
+        lambda totals: [_joined(parts, dtype) for parts in _regrouped(totals, sizes[group.rank])]
+    )
 
 
-def allgather(
+def _allgather(
     group: ProcessGroup,
     mine: Sequence[tf.Tensor],
     sizes: Sequence[Sequence[int]],
-    dtype: tf.DType,
     bucket_bytes: int,
-) -> list[list[list[tf.Tensor]]]:
-    """`result[i][j]` lists the parts of worker i's vector j, which has `sizes[i][j]` elements."""
-    received: list[list[tf.Tensor]] = [[] for _ in sizes]
-    for chunk in _chunks(sizes, dtype, bucket_bytes):
-        counts = [len(range(sum(lengths))[chunk]) for lengths in sizes]
-        message = tf.concat([tf.zeros([0], dtype), *_parts(mine, chunk)], 0)
-        joined = tf.ensure_shape(group.allgather(message, tf.constant(counts)), [sum(counts)])
-        for own, place in zip(received, _places(counts), strict=True):
-            own.append(joined[place])
-    return [_regrouped(own, lengths) for own, lengths in zip(received, sizes, strict=True)]
+) -> Work[list[tf.Tensor]]:
+    """The whole vectors. Worker i has `sizes[i][j]` elements of vector j."""
+    dtype = mine[0].dtype
+    cuts = _chunks(sizes, dtype, bucket_bytes)
+    counts = [[len(range(sum(lengths))[chunk]) for lengths in sizes] for chunk in cuts]
+    works = [
+        group.iallgather(_joined(_parts(mine, chunk), dtype), each)
+        for chunk, each in zip(cuts, counts, strict=True)
+    ]
+
+    def unpack(messages: list[tf.Tensor]) -> list[tf.Tensor]:
+        by_rank = [
+            _regrouped([m[_places(c)[rank]] for m, c in zip(messages, counts, strict=True)], own)
+            for rank, own in enumerate(sizes)
+        ]
+        return [_joined([*itertools.chain(*parts)], dtype) for parts in zip(*by_rank, strict=True)]
+
+    return work.together(works).then(unpack)
 
 
-def _by_dtype(vectors: Sequence[tf.Tensor]) -> dict[tf.DType, list[int]]:
-    places: dict[tf.DType, list[int]] = {}
-    for at, vector in enumerate(vectors):
-        places.setdefault(vector.dtype, []).append(at)
-    return places
+def _joined(parts: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    return tf.concat(parts, 0) if parts else tf.zeros([0], dtype)
+
+
+def _for_each_dtype(
+    vectors: Sequence[tf.Tensor], start: Callable[[list[int]], Work[list[tf.Tensor]]]
+) -> Work[list[tf.Tensor]]:
+    """Gives `start` the indices of each dtype's vectors, and puts the results back in order."""
+    groups = buckets.assign([(vector.dtype, 0) for vector in vectors], 1)
+
+    def in_order(results: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        found = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
+        return [found[at] for at in range(len(vectors))]
+
+    return work.together([start(places) for places in groups]).then(in_order)
 
 
 def _chunks(sizes: Sequence[Sequence[int]], dtype: tf.DType, bucket_bytes: int) -> list[slice]:

@@ -40,6 +40,11 @@ def order(count: int, seed: int, start: int = 0) -> tf.data.Dataset:
     return tf.data.Dataset.counter(start // count).map(permutation)
 
 
+def rows_of(rank: int, workers: int, total: int) -> range:
+    """A worker's share of `total` consecutive rows."""
+    return range(rank * total // workers, (rank + 1) * total // workers)
+
+
 def training(
     records: Records | Stored,
     batch_size: int,
@@ -47,6 +52,7 @@ def training(
     rank: int,
     workers: int,
     *,
+    total: int | None = None,
     start: int = 0,
     distort: bool = True,
     keyed: bool = True,
@@ -56,6 +62,8 @@ def training(
     """This worker's endless micro-batches: every `workers`-th block of `batch_size` positions.
 
     Args:
+        total: The rows of all workers' micro-batches together, if those differ in size. This
+            worker's `batch_size` is then that of `rows_of`.
         start: How many positions all workers together have consumed.
         distort: Whether large pictures get a random crop, or the central one of validation.
         keyed: Whether to give the keys.
@@ -66,8 +74,9 @@ def training(
         Images, int32 labels and int64 keys. A row's key is (seed, position), its stateless seed.
     """
     start, chunk = require_count("start", start, minimum=0), _chunk(records, batch_size)
-    span = chunk * workers * batch_size
-    mine = np.arange(span).reshape(chunk, workers, batch_size)[:, rank]
+    total = total or workers * batch_size
+    span = chunk * total
+    mine = np.arange(span).reshape(chunk, total)[:, rows_of(rank, workers, total)]
 
     def select(number: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         positions = start + number * span + mine

@@ -29,7 +29,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     """
 
     def __init__(
-        self, source: tf.data.Dataset, group: ProcessGroup, stages: ProcessGroup, is_global: bool
+        self, source: tf.data.Dataset, group: ProcessGroup, replica: ProcessGroup, is_global: bool
     ) -> None:
         if not isinstance(source, tf.data.Dataset):
             raise UsageError(f"Expected a tf.data.Dataset of batches, not {type(source).__name__}.")
@@ -43,9 +43,11 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         dtypes = [f"{spec.dtype.name} of rank {spec.shape.rank}" for spec in specs]
         with tf.init_scope():
             mine = [int(source.cardinality()), specs[0].shape[0], dtypes]
-        if any(theirs != mine for theirs in stages.all_gather_object("the stages' datasets", mine)):
+        if any(
+            theirs != mine for theirs in replica.all_gather_object("a replica's datasets", mine)
+        ):
             raise UsageError(
-                "The stages of one replica read datasets of different lengths or types. Shard by "
+                "The workers of one replica read datasets of different lengths or types. Shard by "
                 "the `InputContext`, which counts replicas, and not by rank."
             )
         lengths, rows, kinds = zip(
@@ -67,7 +69,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         )
         steady = all(endless) and all(rows) and (group.size == 1 or not is_global)
         self._splitter = BatchSplitter(
-            group, stages, is_global, sum(rows) if steady else None, _can_be_read_inline(source)
+            group, replica, is_global, sum(rows) if steady else None, _can_be_read_inline(source)
         )
         self._next = internals.own_function(_next_as_optional)
 
@@ -86,7 +88,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def with_source(self, source: tf.data.Dataset) -> "DistributedDataset":
         splitter = self._splitter
-        return DistributedDataset(source, splitter.group, splitter.stages, splitter.is_global)
+        return DistributedDataset(source, splitter.group, splitter.replica, splitter.is_global)
 
     @_as_written
     def __iter__(self) -> "DistributedIterator":

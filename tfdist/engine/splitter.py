@@ -29,8 +29,8 @@ _OTHER_ROWS = (
     f"over all workers, and the others' rows are dropped. {GIVE_SHARDS} If the cause is a shuffle "
     "or an augmentation without a seed, nothing is lost, and a seed ends this warning."
 )
-_OTHER_ROWS_ON_STAGES = (
-    "The stages of one replica read different batches, so only the first stage's rows count. "
+_OTHER_ROWS_IN_REPLICA = (
+    "The workers of one replica read different batches, so only the first one's rows count. "
     "Shard by the `InputContext`, which counts replicas, and not by rank. If the cause is a "
     "shuffle or an augmentation without a seed, nothing is lost, and a seed ends this warning."
 )
@@ -48,7 +48,7 @@ class BatchSplitter:
 
     Attributes:
         group: The replicas.
-        stages: The pipeline stages of this replica. They compare their batches in the same way.
+        replica: The workers of this replica. They compare their batches in the same way.
         is_global: Whether each worker reads global batches, rather than its own shard.
         steady_rows: The global batch size, if no shard ever ends or changes its batch size. No
             header is needed then.
@@ -57,7 +57,7 @@ class BatchSplitter:
     """
 
     group: ProcessGroup
-    stages: ProcessGroup
+    replica: ProcessGroup
     is_global: bool
     steady_rows: int | None = None
     is_inline: bool = False
@@ -82,7 +82,7 @@ class BatchSplitter:
     def split(self, data: Nest) -> Batch:
         """This worker's part of one global batch, as the `*_on_batch` methods are given it."""
         with self._on_cpu():
-            whole = self._data_of_first(self.group, self._data_of_first(self.stages, data))
+            whole = self._data_of_first(self.group, self._data_of_first(self.replica, data))
             return batches.part_of(whole, self.group.rank, self.group.size)
 
     def part_spec(self, spec: Nest, filled: bool) -> Nest:
@@ -105,12 +105,12 @@ class BatchSplitter:
     @contextlib.contextmanager
     def _on_cpu(self) -> Iterator[None]:
         """Batches are compared and split on the host, so that a GPU gets only its own rows."""
-        with self.group.on_cpu(), self.stages.on_cpu():
+        with self.group.on_cpu(), self.replica.on_cpu():
             yield
 
     def _steady_part(self, source: tf.data.Iterator, total_rows: int) -> Batch:
         with self._on_cpu():
-            if self.stages.size > 1:
+            if self.replica.size > 1:
                 data = self._read(source)[1]()
             else:
                 data = internals.next_inline(source) if self.is_inline else source.get_next()
@@ -134,11 +134,14 @@ class BatchSplitter:
             tf.nest.map_structure(_as_read, source.element_spec),
         )
         present, value = self._from_first(
-            self.stages, spec, mine.has_value(), lambda: batches.without_optionals(mine.get_value())
+            self.replica,
+            spec,
+            mine.has_value(),
+            lambda: batches.without_optionals(mine.get_value()),
         )
-        if self.stages.size == 1:
+        if self.replica.size == 1:
             return present, value
-        # The function may be called any number of times, but the stages must communicate once.
+        # The function may be called any number of times, but the workers must communicate once.
         agreed = as_optional(present, value)
         return present, agreed.get_value
 
@@ -178,7 +181,7 @@ class BatchSplitter:
         """The batch of the group's first member. It is sent only if another's differs."""
 
         def other_rows() -> np.bool_:
-            self._notices.warn(_OTHER_ROWS if self.is_global else _OTHER_ROWS_ON_STAGES)
+            self._notices.warn(_OTHER_ROWS if self.is_global else _OTHER_ROWS_IN_REPLICA)
             return np.True_
 
         def sent() -> Nest:

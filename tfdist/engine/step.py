@@ -1,5 +1,6 @@
 """Runs a model's own `train_step` and `test_step` on this worker's part of a batch."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -10,10 +11,11 @@ import tensorflow as tf
 from tfdist import graph, internals
 from tfdist.attributes import held_by
 from tfdist.comm.host import on_host
-from tfdist.engine import batches, traced
+from tfdist.engine import batches, priority, traced
 from tfdist.engine.aggregator import MetricAggregator, PendingWork
 from tfdist.engine.batches import Batch
 from tfdist.engine.buffers import BufferSync
+from tfdist.engine.dataflow import variables
 from tfdist.engine.metrics import MetricStates
 from tfdist.engine.split import Split
 from tfdist.engine.state import SharedState
@@ -22,12 +24,13 @@ from tfdist.engine.traced import TracedMicroBatch, View
 from tfdist.engine.watched import WatchedMicroBatch
 from tfdist.errors import UsageError
 from tfdist.graph import stored
+from tfdist.kernels import passes, segments
 from tfdist.micro_batch import MicroBatch
 from tfdist.notices import Notices
 from tfdist.optimizers import Accumulate
 from tfdist.optimizers.local import LocalMethod
 from tfdist.optimizers.wrapper import Wrapper, find, guard_of
-from tfdist.types import Condition, Count, Nest
+from tfdist.types import ConcreteFunction, Condition, Count, Nest
 
 _UNEVEN = (
     "The result differs from one device's: the loss has sums beside means over rows, which "
@@ -201,25 +204,44 @@ class Step:
 
         def trace(
             view: View, twin: tf.Graph | None
-        ) -> tuple[tuple[Callable[[], None], PendingWork], TracedMicroBatch]:
-            traces = []
+        ) -> tuple[tuple[ConcreteFunction, PendingWork], TracedMicroBatch]:
+            pendings: list[PendingWork] = []
+            parts: list[TracedMicroBatch] = []
 
             def run() -> None:
-                split = self._split(aggregator, batch.rows, batch.total_rows)
-                traces.append(aggregator.trace(in_replica, data, split, deltas, view, twin))
+                optimizer = self._model.optimizer if aggregator is self.training else None
+                with (
+                    self._tracing(),
+                    passes.fusing(self._model),
+                    priority.deferring(optimizer, aggregator.feedback, parts),
+                ):
+                    split = self._split(aggregator, batch.rows, batch.total_rows)
+                    pending, part = aggregator.trace(in_replica, data, split, deltas, view, twin)
+                    pendings.append(pending)
+                    parts.append(part)
 
-            # Keras turns `jit_compile` off where there are several workers.
-            jit_compile = bool(self._model.jit_compile) or None
-            function = tf.function(run, jit_compile=jit_compile, autograph=False)
-            concrete, (pending, part) = function.get_concrete_function(), traces[-1]
+            concrete = tf.function(run, autograph=False).get_concrete_function()
+            pending, part = pendings[-1], parts[-1]
             self._note_optimizers(part.optimizers)
             return (concrete, pending), part
 
         (function, pending), part = traced.trace_until_settled(trace, aggregator.feedback, data)
         aggregator.select(pending)
+        function = self._lowered(function)
         with aggregator.guarding(self.metrics.variables, batch.rows):
-            function()
+            if self._model.jit_compile:
+                segments.call(function, stays_out=variables.is_update)
+            else:
+                function()
         self._note_findings(part)
+
+    def _tracing(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a step is traced, in a graph of its own."""
+        return passes.rewriting(self._model)
+
+    def _lowered(self, traced: ConcreteFunction) -> ConcreteFunction:
+        """What runs in the place of that graph, after it has been analysed."""
+        return traced
 
     def _note_findings(self, part: WatchedMicroBatch) -> None:
         self._note_optimizers(part.optimizers)
@@ -274,7 +296,12 @@ def local_methods(model: keras.Model) -> list[LocalMethod]:
 
 
 def use_consensus(model: keras.Model) -> None:
-    """Under a local method, switches the model from this worker's weights to the shared ones."""
+    """Gives the model the weights that all workers share, as evaluation and saving need them.
+
+    A local method switches from this worker's own. Outside a graph, an update is finished too.
+    """
+    if tf.executing_eagerly():
+        priority.finish_update(model)
     for method in local_methods(model):
         method.use_consensus()
 

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.comm.scaling import times
 from tfdist.engine import batches
 from tfdist.engine.dataflow import Dataflow, ops, polynomials, variables
 from tfdist.engine.dataflow.kinds import Kind, Opaque, Partial, Replicated, Rows
@@ -21,7 +22,6 @@ from tfdist.engine.watched import Differentiate, WatchedMicroBatch, cast_like
 from tfdist.graph import is_variable
 from tfdist.internals import tracing
 from tfdist.micro_batch import BufferDeltas, Weighted
-from tfdist.optimizers.gradients import times
 from tfdist.overrides import override
 from tfdist.types import Gradient, Leaf, Nest, Variable
 
@@ -38,10 +38,12 @@ class TraceFeedback:
     Attributes:
         used_tapes: The indices of the `tape.gradient` calls whose results the step uses for more
             than an update.
+        needs_new_weights: Whether the step uses its weights after it has updated them.
         version: Incremented for each new fact, including those that are stored elsewhere.
     """
 
     used_tapes: set[int] = dataclasses.field(default_factory=set)
+    needs_new_weights: bool = False
     version: int = 0
 
 

@@ -10,10 +10,10 @@ import keras
 import tensorflow as tf
 
 from tfdist import collectives, micro_batch
+from tfdist.comm.scaling import times
 from tfdist.engine.split import Split
 from tfdist.graph import stored
 from tfdist.micro_batch import MicroBatch
-from tfdist.optimizers.gradients import times
 from tfdist.overrides import override
 from tfdist.types import Gradient, Nest, Scalar
 

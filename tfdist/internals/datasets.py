@@ -1,17 +1,31 @@
 """Keras's data adapters, and the iterators of `tf.data`."""
 
+import contextlib
+import copy
+import hashlib
+import io
+import random
 import re
 from collections.abc import Iterator, Mapping
 
+import cloudpickle
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from tensorflow.python.data.util import structure
+from tensorflow.python.eager import context
 
+from tfdist.overrides import override
 from tfdist.types import Nest
+
+_HAS_STATE = "_tfdist_has_state"
 
 #: The method with which the iterator of `fit` lists the blocks of steps of one epoch.
 BLOCKS = "_enumerate_iterator"
@@ -71,6 +85,62 @@ def first_rows(adapter: DataAdapter) -> int | None:
     leaves = keras.tree.flatten(getattr(adapter, "_first_batches", [])[:1])
     shapes = (leaf.shape for leaf in leaves if len(getattr(leaf, "shape", ())))
     return next((shape[0] for shape in shapes), None)
+
+
+def is_indexed(adapter: DataAdapter) -> bool:
+    """Whether a batch follows from its index and its epoch, as far as `skipping` has seen."""
+    is_known = isinstance(adapter, ArrayDataAdapter | PyDatasetAdapter)
+    return is_known and bool(adapter.num_batches) and not vars(adapter).get(_HAS_STATE)
+
+
+def skipping(adapter: DataAdapter, count: int) -> contextlib.AbstractContextManager[None]:
+    """A pass over a `PyDataset` that starts in here reads one batch for its first `count`.
+
+    If that read draws random numbers or changes the dataset, all of them are read.
+    """
+    if not (count and isinstance(adapter, PyDatasetAdapter)):
+        return contextlib.nullcontext()
+    dataset, first = adapter.py_dataset, vars(adapter).setdefault("_tfdist_first", [])
+
+    class Skipping:
+        num_batches, left = dataset.num_batches, count
+
+        def __getitem__(self, index: int) -> object:
+            self.left -= 1
+            if self.left < 0 or not is_indexed(adapter):
+                return dataset[index]
+            if not first:
+                before = _state_of(dataset)
+                first.append(dataset[index])
+                vars(adapter)[_HAS_STATE] = before is None or _state_of(dataset) != before
+            return first[0]
+
+    def generator() -> Iterator[Nest]:
+        twin = copy.copy(adapter)
+        twin.py_dataset = Skipping()
+        return PyDatasetAdapter._finite_generator(twin)
+
+    return override(adapter, "_finite_generator", generator)
+
+
+class _StatePickler(cloudpickle.Pickler):
+    """Leaves out large arrays, which are data and no state."""
+
+    def persistent_id(self, thing: object) -> int | None:
+        is_data = isinstance(thing, np.ndarray) and thing.size > 1 << 12
+        return 0 if is_data or isinstance(thing, type) else None
+
+
+def _state_of(dataset: keras.utils.PyDataset) -> bytes | None:
+    """A digest of its attributes and the global generators, or None if they cannot be read."""
+    generators = random.getstate(), np.random.get_state(), vars(context.context()).get("_rng")
+    seeds = global_state.get_global_attribute("global_seed_generator")
+    try:
+        state = vars(dataset), generators, seeds and seeds.state.numpy()
+        _StatePickler(buffer := io.BytesIO()).dump(state)
+    except Exception:  # an open file, say, which has a position
+        return None
+    return hashlib.sha256(buffer.getbuffer()).digest()
 
 
 def restart(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:

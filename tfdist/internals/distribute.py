@@ -73,8 +73,7 @@ class SingleReplicaExtended(tf.distribute.StrategyExtended):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> T:
-        with self._owner.running():
-            return fn(*args, **(kwargs or {}))
+        return self._owner.call_in_replica(lambda: fn(*args, **(kwargs or {})))
 
     def value_container(self, value: T) -> T:
         return value

@@ -134,3 +134,8 @@ def submetrics(metric: keras.Metric) -> list[keras.Metric]:
 
 def is_compile_metrics(metric: keras.Metric) -> bool:
     return isinstance(metric, CompileMetrics)
+
+
+def has_stock_moments(layer: keras.layers.BatchNormalization) -> bool:
+    """Whether a batch norm takes its mean and variance as Keras's own does."""
+    return type(layer)._moments is keras.layers.BatchNormalization._moments

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
+from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 from tfdist.overrides import override
 
@@ -21,6 +22,12 @@ FuncGraph = tf.__internal__.FuncGraph
 #: The ops that read only the shape of their input.
 SHAPES = frozenset(("Shape", "ShapeN", "Size"))
 
+_SELECTIONS = (
+    *("Where", "Unique", "DynamicPartition", "ListDiff", "Ragged", "SparseFill", "SparseSlice"),
+    *("StringSplit", "NonMax", "DenseToDense"),
+)
+_ORIGINALS = "_tfdist_originals"
+
 
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
     """Adds a control dependency to an op that exists already."""
@@ -31,15 +38,25 @@ def is_stateful(op: tf.Operation) -> bool:
     return op._is_stateful
 
 
+def is_selection(op: tf.Operation) -> bool:
+    """Whether the length of its output depends on the values of its inputs."""
+    return op.type.startswith(_SELECTIONS)
+
+
 def is_repeatable(op: tf.Operation) -> bool:
     """Whether a copy would give the same. A loop's gradient reads what the first run recorded."""
     return (
         bool(op.inputs)
         and not op.control_inputs
         and not is_stateful(op)
-        and not any(attribute.type in ("func", "list(func)") for attribute in op.op_def.attr)
+        and (is_compiled_call(op) or not any("func" in each.type for each in op.op_def.attr))
         and not any(x.dtype in (tf.variant, tf.resource) for x in op.outputs)
     )
+
+
+def is_compiled_call(op: tf.Operation) -> bool:
+    """Whether an op calls a function that has `jit_compile=True`."""
+    return op.type.endswith("PartitionedCall") and "_XlaMustCompile" in op.node_def.attr
 
 
 def inputs_first(
@@ -65,8 +82,13 @@ def ops_since(graph: tf.Graph, count: int) -> list[tf.Operation]:
     return graph.get_operations()[count:] if graph.num_operations() > count else []
 
 
-def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Repeats an op of another graph, on other inputs, in the graph that is being traced."""
+def copy_op(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape] = ()
+) -> tf.Operation:
+    """Repeats an op of another graph, on other inputs, in the graph that is being traced.
+
+    Its outputs have the shapes of the original's, unless `shapes` are given.
+    """
     graph, attributes = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)
     attributes.pop("_class", None)  # it names ops of the other graph
     for value in attributes.values():
@@ -82,9 +104,15 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
             attributes,
             op.op_def,
         )
-    for old, new in zip(op.outputs, copy.outputs, strict=True):
-        new.set_shape(old.shape)
+    for new, shape in zip(copy.outputs, shapes or [x.shape for x in op.outputs], strict=True):
+        new.set_shape(shape)
     return copy
+
+
+def keep_alive(original: tf.Graph) -> None:
+    """Call it in a graph with copies of another's ops, whose calls of Python that one owns."""
+    graph = tf.compat.v1.get_default_graph()
+    setattr(graph, _ORIGINALS, [*getattr(graph, _ORIGINALS, ()), original])
 
 
 def with_autograph(function: Callable[P, T]) -> Callable[P, T]:
@@ -117,6 +145,28 @@ def own_function(function: Callable[P, T], **options: object) -> Callable[P, T]:
     partial has no code object.
     """
     return tf.function(functools.partial(function), autograph=False, **options)
+
+
+def call_on(
+    function: tf.types.experimental.ConcreteFunction,
+    arguments: Sequence[tf.Tensor],
+    variables: Mapping[int, tf.Variable],
+) -> None:
+    """Calls a traced function on other variables, given by the `id` of the handles they replace."""
+    for variable in variables.values():
+        variable_accessed(variable)
+    captured = [
+        variables[id(x)].handle if id(x) in variables else x for x in function.captured_inputs
+    ]
+    function._call_flat(list(arguments), captured)
+
+
+def traced(
+    function: Callable[..., object], *arguments: tf.Tensor, jit_compile: bool | None = None
+) -> tf.types.experimental.ConcreteFunction:
+    """An `own_function`, traced for these arguments."""
+    made = tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile)
+    return made.get_concrete_function(*arguments)
 
 
 class _PlainCall(script_ops.EagerFunc):

@@ -11,6 +11,13 @@ from tfdist.internals.variables import is_absent, tracing_only
 from tfdist.overrides import override
 from tfdist.types import Variable
 
+#: The method with which an update decays the weights that it is given.
+APPLY_DECAY = "_apply_weight_decay"
+
+
+def is_decayed(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
+
 
 def known_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that a built optimizer updates."""

@@ -1,5 +1,7 @@
 """TensorFlow's runtime: its devices, its coordination service and its profiler."""
 
+import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -11,6 +13,30 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 def has_started() -> bool:
     """Whether TensorFlow has created its devices, after which they cannot be configured."""
     return context.context()._context_handle is not None
+
+
+@contextlib.contextmanager
+def optimizing_briefly() -> Iterator[None]:
+    """A function that is called in here gets one round of Grappler, without the rare passes."""
+    runtime = context.context()
+    before = runtime.function_call_options
+    config = _brief(before.config_proto_serialized, bool(runtime.num_gpus()))
+    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = before
+
+
+@functools.cache
+def _brief(serialized: bytes, has_gpus: bool) -> tf.compat.v1.ConfigProto:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    options = config.graph_options.rewrite_options
+    options.meta_optimizer_iterations = options.ONE
+    options.loop_optimization = options.OFF
+    if not has_gpus:
+        options.layout_optimizer, options.memory_optimization = options.OFF, options.NO_MEM_OPT
+    return config
 
 
 def start_cluster(rank: int, addresses: Sequence[str], timeout: float) -> None:

@@ -75,7 +75,8 @@ class ShardedVariable(BaseResourceVariable):
         """Turns an ordinary variable into one of these, and frees its whole value."""
         stored = variable._value
         stored.__class__, stored.store = cls, store
-        variable.__class__ = _with_shards(variable.__class__)
+        if not hasattr(variable, "has_had_shards"):
+            variable.__class__ = _with_shards(variable.__class__)
         stored.set_whole(None)
 
     def restore(self) -> None:
@@ -201,7 +202,8 @@ def _with_shards(base: type[keras.Variable]) -> type[keras.Variable]:
         return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}, sharded>"
 
     members = {"shape": property(shape), "_maybe_autocast": autocast, "__repr__": text}
-    return type(base.__name__, (base,), {**members, "__module__": base.__module__})
+    facts = {"has_had_shards": True, "__module__": base.__module__}
+    return type(base.__name__, (base,), {**members, **facts})
 
 
 def compute_dtype(variable: keras.Variable) -> tf.DType:

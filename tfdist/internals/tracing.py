@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import ops
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
@@ -19,7 +18,13 @@ from tensorflow.python.ops.control_flow_v2_func_graphs import CondBranchFuncGrap
 from tfdist import internals
 from tfdist.overrides import override
 
+#: A graph orders these only against other ops on the same variable.
+VARIABLE_OPS = frozenset(
+    "ReadVariableOp ResourceGather AssignVariableOp AssignAddVariableOp AssignSubVariableOp".split()  # noqa: SIM905
+)
+
 _LIBRARIES = ("keras", "tensorflow", "tfdist")
+_WRITTEN = "_tfdist_written"
 
 
 def position(op: tf.Operation) -> int:
@@ -27,9 +32,25 @@ def position(op: tf.Operation) -> int:
     return op._id
 
 
+def mark(op: tf.Operation, name: str, numbers: Sequence[int] = ()) -> None:
+    """Gives an op an attribute that its copies keep, and that TensorFlow ignores."""
+    value = tf.compat.v1.AttrValue(list=tf.compat.v1.AttrValue.ListValue(i=numbers))
+    op._set_attr(f"_tfdist_{name}", value)
+
+
+def marked(op: tf.Operation, name: str) -> list[int] | None:
+    """The numbers that `mark` has given an op under this name, if it has."""
+    value = op.node_def.attr.get(f"_tfdist_{name}")
+    return None if value is None else list(value.list.i)
+
+
 def writes_to(op: tf.Operation, handle: tf.Tensor) -> bool:
     """Whether an op, or a function that it calls, may change the variable behind `handle`."""
-    return handle in get_read_write_resource_inputs(op)[1]
+    if op.type == "ReadVariableOp":
+        return False
+    if not hasattr(op, _WRITTEN):  # finding them for a call with many variables takes long
+        setattr(op, _WRITTEN, get_read_write_resource_inputs(op)[1])
+    return handle in getattr(op, _WRITTEN)
 
 
 def variables_of(graph: tf.Graph) -> dict[int, tf.Variable]:
@@ -99,15 +120,19 @@ def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
                 replace_input(op, index, new)
 
 
+def replace_op(op: tf.Operation, outputs: Sequence[tf.Tensor], waiting: list[tf.Operation]) -> None:
+    """Leaves `op` without a use. `waiting` are the ops that have it as a control input."""
+    for old, new in zip(op.outputs, outputs, strict=True):
+        new.set_shape(old.shape)
+        reroute(old, new)
+    for later in waiting:
+        kept = [earlier for earlier in later.control_inputs if earlier is not op]
+        later._remove_all_control_inputs()
+        later._add_control_inputs([*kept, outputs[0].op])
+
+
 def replace_input(op: tf.Operation, index: int, new: tf.Tensor) -> None:
     op._update_input(index, new)
-
-
-def behind_xla_barrier(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Under XLA, copies that it cannot see through and that wait for `after`. Else `tensors`."""
-    if not tensors or tf.__internal__.get_enclosing_xla_context() is None:
-        return list(tensors)
-    return gen_xla_ops.xla_optimization_barrier([*tensors, *after])[: len(tensors)]
 
 
 @contextlib.contextmanager
@@ -152,3 +177,8 @@ def _as_given(value: object) -> object:
 def _as_returned(value: object) -> object:
     is_number = isinstance(value, (numbers.Number, np.ndarray, tf.Variable, keras.Variable))
     return tf.convert_to_tensor(value) if is_number else value
+
+
+def untraced(function: Function) -> Function:
+    """A copy without the graphs that it has traced, which cannot be pickled."""
+    return function._clone(None)

@@ -96,7 +96,13 @@ class Pending(_Valueless):
 
 
 class Absent(_Valueless):
-    """A variable whose value is on another worker. Writing does nothing, and reading fails."""
+    """A variable whose value is on another worker. Writing does nothing, and reading fails.
+
+    Attributes:
+        is_sharded: Whether it is traced as a `ShardedVariable` is, which has no sparse read.
+    """
+
+    is_sharded = False
 
     @classmethod
     def empty(cls, variable: tf.Variable, where: str) -> None:
@@ -105,6 +111,7 @@ class Absent(_Valueless):
             nothing = tf.zeros([0], variable.dtype)
             tf.raw_ops.AssignVariableOp(resource=variable._handle, value=nothing)
         variable.__class__, variable._where = cls, where
+        variable.is_sharded |= "store" in vars(variable)
         for name in ("_compute", "store"):  # of a pending variable, and of a sharded one
             vars(variable).pop(name, None)
 
@@ -120,8 +127,33 @@ class Absent(_Valueless):
     def assign(self, *args: object, **kwargs: object) -> tf.Variable:
         return super().assign(*args, **kwargs) if _tracing_only.get() else self
 
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        if self.is_sharded:
+            return tf.gather(self.value(), indices, name=name)
+        return super().sparse_read(indices, name)
+
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} shape={self.shape} on {self._where}>"
+
+
+class Unallocated(_Valueless):
+    """A variable that never has a value. Writing does nothing, and an eager read gives zeros."""
+
+    @classmethod
+    def initialize(cls, variable: keras.Variable) -> None:
+        defer(variable, keras.initializers.Zeros())
+        variable._value.__class__ = cls
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return tf.zeros(self.shape, self.dtype)
+        return super()._read_variable_op(no_copy)
+
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        return tf.gather(self.value(), indices, name=name)
+
+    def assign(self, *args: object, **kwargs: object) -> tf.Variable:
+        return self
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.legacy.saving import legacy_h5_format
-from keras.src.saving import saving_lib
+from keras.src.saving import object_registration, saving_lib
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfdist.internals.variables import Absent
@@ -46,3 +46,19 @@ def with_storage(variable: Absent, value: np.ndarray) -> Iterator[None]:
         yield
     finally:
         Absent.empty(variable, variable._where)
+
+
+@contextlib.contextmanager
+def noting_custom_objects() -> Iterator[dict[str, object]]:
+    """Yields the `custom_objects` that it takes to load what is saved in here."""
+    found: dict[str, object] = {}
+    stock = object_registration.get_registered_name
+
+    def get_registered_name(thing: type) -> str:
+        name: str = stock(thing)
+        if getattr(thing, "__module__", "keras").partition(".")[0] not in ("keras", "builtins"):
+            found[name] = thing
+        return name
+
+    with override(object_registration, "get_registered_name", get_registered_name):
+        yield found

@@ -57,8 +57,13 @@ def synchronize(mesh: Mesh, model: keras.Model, notices: Notices | None = None) 
     _equalize(mesh.batch, held(whole), mesh.batch.rank)
     # The stages of a replica all have what is not a weight or a slot, such as seeds and counters.
     _equalize(mesh.stages, [v for v in whole if not layout_of(v).stages], 0)
+    noise = [state for state in [internals.global_seed_state()] if state is not None]
+    if mesh.tensor.size > 1 and all(meet(mesh.tensor, topic, bool(noise))):
+        whole += noise
+    _equalize(mesh.tensor, held(whole), 0)
     if stores := shards.stores_of(variables):
-        shards.require_same_writes(stores, topic)
+        for group in (mesh.fsdp, mesh.tensor):
+            shards.require_same_writes(group, stores, topic)
         with sharded.showing_shards():
             _equalize(mesh.data, [store.variable for store in stores], 0)
     layers.equalize(mesh.world, model, notices)

@@ -6,6 +6,7 @@ shadowed by instance attributes; docs/patches.md lists them.
 
 import contextlib
 import functools
+import gc
 import inspect
 import math
 import warnings
@@ -16,7 +17,7 @@ import keras
 import tensorflow as tf
 
 from tfdist import graph, internals
-from tfdist.engine import Step, batches, inputs
+from tfdist.engine import Step, batches, inputs, priority
 from tfdist.engine.aggregator import MetricAggregator
 from tfdist.engine.batches import Batch
 from tfdist.engine.dataset import DistributedDataset, DistributedIterator
@@ -36,6 +37,9 @@ from tfdist.sharding.layout import layout_of
 from tfdist.types import Condition, Leaf, Logs, Nest
 
 _ATTRIBUTE = "_tfdist_binding"
+
+#: With this many variables, Grappler's second round takes seconds, and saves a few small ops.
+_MANY_WEIGHTS = 64
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,7 +81,7 @@ class ModelBinding:
         self.saver = Saver(model, strategy)
         self.checksum = self.saver.checksum
         self.loop_state: LoopState | None = None
-        self._splitter = BatchSplitter(strategy.replicas, strategy.stages, is_global=True)
+        self._splitter = BatchSplitter(strategy.replicas, strategy.mesh.replica, is_global=True)
         self._step: Step | None = None
         self._built_for: set[bool] = set()  # training, evaluation or both
         self._running: str | None = None
@@ -108,6 +112,7 @@ class ModelBinding:
         if self._step is None:
             self._step = self.strategy.step_of(self.model)
             self._flush = self.traced(self._step.flush)
+            self._finish_update = self.traced(lambda: priority.finish_update(self.model))
             self._reset = self.traced(self._step.reset_metrics)
             self.synchronize()
         return self._step
@@ -141,6 +146,7 @@ class ModelBinding:
                 step = model.train_step if training else model.test_step
                 trace = tf.function(lambda data: self.strategy.run(step, (data,)), autograph=False)
                 trace.get_concrete_function(batch)
+                self.strategy.place(model, batch)
             elif training and optimizer and not optimizer.built and model.trainable_variables:
                 optimizer.build(model.trainable_variables)
                 self.strategy.place(model)
@@ -159,6 +165,11 @@ class ModelBinding:
         )
         self._has_started = True
 
+    def finish_update(self) -> None:
+        """Waits for the weights that the latest step has left on their way."""
+        if priority.may_be_behind(self.model):
+            self._finish_update()
+
     def check_training_input(self, iterator: DistributedIterator) -> None:
         needs_agreement = iterator.splitter.steady_rows is None and self.strategy.size > 1
         if self.step.is_asynchronous and needs_agreement:
@@ -175,12 +186,14 @@ class ModelBinding:
         """`function` as a graph, unless the model is compiled to run eagerly."""
         if not self.model.run_eagerly:
             options = {"input_signature": signature, "reduce_retracing": True}
-            function = internals.own_function(function, **options)
+            function = internals.own_function(_without_collection()(function), **options)
+            if len(self.model.weights) >= _MANY_WEIGHTS:
+                function = internals.optimizing_briefly()(function)
         return graph.plain_errors()(function)
 
     @contextlib.contextmanager
     def following(self, loop_state: LoopState) -> Iterator[None]:
-        with override(self, "loop_state", loop_state), loop_state:
+        with priority.telling(self.model), override(self, "loop_state", loop_state), loop_state:
             yield
 
     def _stock(self, name: str) -> Callable[..., object]:
@@ -195,9 +208,7 @@ class ModelBinding:
         model, optimizer = self.model, getattr(self.model, "optimizer", None)
         state.meet_holders(map(layout_of, model.weights), "loading weights")
         is_due = (
-            name == "load_weights"
-            and self.strategy.mesh.fsdp.size > 1
-            and model.trainable_variables
+            name == "load_weights" and self.strategy.mesh.has_shards and model.trainable_variables
         )
         if is_due and isinstance(optimizer, Wrapper) and not optimizer.built:
             with self.strategy.entered():  # or it would keep its whole state until it is built
@@ -210,7 +221,8 @@ class ModelBinding:
         call = _by_keyword(type(self.model), name, args, kwargs)
         if not self.strategy.is_chief:
             call["verbose"] = 0
-        loop_state = KerasLoopState(self, call.get("initial_epoch", 0)) if name == "fit" else None
+        start = call.get("initial_epoch", 0), call.get("x")
+        loop_state = KerasLoopState(self, *start) if name == "fit" else None
         with (
             self.following(loop_state) if loop_state is not None else contextlib.nullcontext(),
             callbacks.for_worker(self, name, call.get("callbacks")) as call["callbacks"],
@@ -290,6 +302,7 @@ class ModelBinding:
         @self.traced
         def on_batch(data: Nest) -> tuple[Logs, Condition]:
             step(self._part_of(data))
+            priority.finish_update(self.model)
             return aggregator.read(keep=True), self.checksum.differs(at_consensus=is_testing)
 
         constant = functools.cache(tf.constant)
@@ -304,10 +317,13 @@ class ModelBinding:
                     self.checksum.require_equal(f"the end of `{name}`", at_consensus=is_testing)
                 return logs
             done, logs = on_iterator(block.parts, constant(block.length))
+            state = self.loop_state if self._running == "fit" else None
+            if not is_testing and (state is None or not state.leaves_weights_alone):
+                self.finish_update()
             if not (count := int(done.numpy())):
                 raise StopIteration
-            if self._running == "fit" and isinstance(self.loop_state, KerasLoopState):
-                self.loop_state.advance(count)
+            if isinstance(state, KerasLoopState):
+                state.advance(count)
             return logs
 
         return function
@@ -319,6 +335,7 @@ class ModelBinding:
         """Ends an epoch or an evaluation."""
         if self._running != "fit":
             return self.step.testing.read(keep=True)
+        self.finish_update()
         if not self.model.stop_training:  # a later `fit` may go on where this one stops
             self._flush(self.step.training.pending)
         if isinstance(self.loop_state, KerasLoopState):
@@ -367,6 +384,18 @@ class ModelBinding:
             self.synchronize()
         with override(self, "_running", "predict_on_batch"):
             return self._stock("predict_on_batch")(x)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, which Python would search many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _by_keyword(

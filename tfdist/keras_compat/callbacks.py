@@ -26,6 +26,7 @@ _REPORTERS = (
     keras.callbacks.TensorBoard,
 )
 _SAVERS = keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint
+_BATCH_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
 
 
 Callback: TypeAlias = keras.callbacks.Callback
@@ -54,6 +55,7 @@ def for_worker(binding: "ModelBinding", loop: str, callbacks: Callbacks) -> Iter
     given = list(listed.callbacks) if listed else keras.tree.flatten(callbacks or [])
     is_shared = binding.strategy.size > 1
     encloses = loop.endswith("fit") and any(isinstance(each, Enclosing) for each in given)
+    is_stock = listed is None or type(listed) is keras.callbacks.CallbackList
     is_validation = any(isinstance(each, Lockstep) for each in given)  # called by `fit`
     if is_validation or not (is_shared or encloses):
         yield callbacks
@@ -65,10 +67,25 @@ def for_worker(binding: "ModelBinding", loop: str, callbacks: Callbacks) -> Iter
             has_history = listed or any(isinstance(c, keras.callbacks.History) for c in given)
             given = _enclosed(given if has_history else [*given, keras.callbacks.History()])
         if is_shared:
-            given.append(Lockstep(binding))
+            given.append(Lockstep(binding, all(map(_leaves_weights_alone, given)) and is_stock))
         if listed:
             stack.enter_context(override(listed, "callbacks", given))
         yield listed or given
+
+
+def _leaves_weights_alone(callback: Callback) -> bool:
+    """Whether a callback is known not to use the weights between batches, unless it waits first."""
+
+    def is_harmless(name: str) -> bool:
+        hook = getattr(getattr(callback, name, None), "__func__", None)
+        return any(hook is getattr(kind, name) for kind in harmless)
+
+    harmless = [Callback, keras.callbacks.TerminateOnNaN, *_REPORTERS]
+    if getattr(callback, "save_freq", None) == "epoch":
+        harmless += _SAVERS
+    if vars(type(callback)).get("LEAVES_WEIGHTS_ALONE"):  # a subclass may do anything
+        harmless.append(type(callback))
+    return all(map(is_harmless, _BATCH_HOOKS))
 
 
 def _enclosed(given: list[Callback]) -> list[Callback]:
@@ -139,9 +156,9 @@ def _compared(
 class Lockstep(keras.callbacks.Callback):
     """Runs last. Makes the workers start equal and stop together, and checks them for drift."""
 
-    def __init__(self, binding: "ModelBinding") -> None:
+    def __init__(self, binding: "ModelBinding", leaves_weights_alone: bool) -> None:
         super().__init__()
-        self._binding = binding
+        self._binding, self._leaves_weights_alone = binding, leaves_weights_alone
         self._group = binding.strategy.transport
         self._training = False
         self._wants_to_stop = False
@@ -152,9 +169,10 @@ class Lockstep(keras.callbacks.Callback):
         assert self._binding.loop_state is not None
         self._binding.loop_state.has_begun = True
         model = self._binding.model
-        epochs = self._group.all_gather_object(
-            "the first epoch", getattr(model, internals.INITIAL_EPOCH)
-        )
+        is_quiet = self._leaves_weights_alone and not self._binding.loop_state.input_has_hooks
+        mine = [getattr(model, internals.INITIAL_EPOCH), is_quiet]
+        epochs, flags = zip(*self._group.all_gather_object("the first epoch", mine), strict=True)
+        self._binding.loop_state.leaves_weights_alone = all(flags)
         setattr(model, internals.INITIAL_EPOCH, epochs[0])
 
     def on_test_begin(self, logs: Logs | None = None) -> None:

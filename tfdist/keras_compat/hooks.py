@@ -6,6 +6,7 @@ These hooks fill that gap. Each is a no-op in a thread that is not inside such a
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -16,7 +17,7 @@ import tensorflow as tf
 from tfdist import collectives, internals
 from tfdist.engine.strategy import Strategy
 from tfdist.errors import UsageError
-from tfdist.internals import writers
+from tfdist.internals import writers, xla
 from tfdist.keras_compat.binding import bind
 from tfdist.optimizers import Accumulate, LossScale
 from tfdist.optimizers.update import Update
@@ -25,6 +26,8 @@ from tfdist.overrides import override
 from tfdist.types import Gradient
 
 T = TypeVar("T")
+
+_COMPILE = inspect.signature(internals.BaseTrainer.compile)
 
 _lock = threading.Lock()
 _installed = contextlib.ExitStack()
@@ -74,12 +77,20 @@ def _on_compile(
     *args: object,
     **options: object,
 ) -> None:
+    _COMPILE.bind(model, optimizer, *args, **options)  # raises as the call would
+    options |= zip(list(_COMPILE.parameters)[2:], args, strict=False)
     bind(model, strategy).forget_steps()
     float16 = options.get("auto_scale_loss", True) and model.dtype_policy.name == "mixed_float16"
     optimizer = _as_ours(keras.optimizers.get(optimizer), bool(float16))
     if optimizer:  # it may have been made outside the scope
         internals.move_optimizer(optimizer, strategy)
-    stock(optimizer and strategy.wrap(optimizer), *args, **options)
+    if options.get("jit_compile", "auto") == "auto":
+        options["jit_compile"] = not options.get("run_eagerly") and xla.is_chosen_automatically(
+            model
+        )
+    optimizer = optimizer and strategy.wrap(optimizer)
+    with override(type(strategy), "num_replicas_in_sync", 1):  # or Keras turns `jit_compile` off
+        stock(optimizer, **options)
     if model.built or not isinstance(model, keras.Sequential):  # that one gets its graph from data
         strategy.place(model)
 
@@ -146,7 +157,7 @@ def _on_check_finite(
 
 def _on_fits_in_memory(strategy: Strategy, stock: Callable[[], bool], model: keras.Model) -> bool:
     """Makes `load_model` read a sharded model's weights one by one."""
-    return strategy.mesh.fsdp.size == 1 and stock()
+    return not strategy.mesh.has_shards and stock()
 
 
 _HOOKS: list[tuple[object, str, Callable[..., object]]] = [

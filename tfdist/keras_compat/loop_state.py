@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from tfdist import internals
@@ -42,11 +43,13 @@ class InputSize(NamedTuple):
         batch_size: The rows in a full update, over all workers.
         epoch_updates: The updates in an epoch of `model.fit`, or in a pass of `tfdist.fit`.
         first_rows: The rows in a generator's first update, if its batches are all like the first.
+        is_global: Whether each worker reads whole batches, and not a shard of its own.
     """
 
     batch_size: int | None
     epoch_updates: int | None
     first_rows: int | None
+    is_global: bool = True
 
     @classmethod
     def of(
@@ -71,6 +74,7 @@ class InputSize(NamedTuple):
             sum(counts) * window if all(counts) else None,
             -(-batches // window) if batches > 0 else None,
             first * window or None,
+            dataset.is_global,
         )
 
 
@@ -81,9 +85,12 @@ class LoopState(contextlib.ExitStack, abc.ABC):
         has_begun: Whether the workers have been made equal, so that a difference is now an error.
         ends_epochs_at_consensus: Whether the model holds a local method's averaged weights when
             callbacks see an epoch end.
+        leaves_weights_alone: Whether no worker's callbacks use the weights between two batches.
+        input_has_hooks: Whether the input runs code of the user's as an epoch ends.
     """
 
     has_begun = False
+    leaves_weights_alone = input_has_hooks = False
     ends_epochs_at_consensus = True
 
     @property
@@ -113,8 +120,10 @@ class KerasLoopState(LoopState):
         input: Its iterator over epochs, once it has one.
     """
 
-    def __init__(self, binding: "ModelBinding", initial_epoch: int) -> None:
+    def __init__(self, binding: "ModelBinding", initial_epoch: int, x: object) -> None:
         super().__init__()
+        stock = keras.utils.PyDataset.on_epoch_end
+        self.input_has_hooks = getattr(type(x), "on_epoch_end", stock) is not stock
         self._binding = binding
         self.input: internals.TFEpochIterator = None
         self._earlier_updates, self._epoch, self._batches = 0, initial_epoch, 0
@@ -164,9 +173,16 @@ class KerasLoopState(LoopState):
         model, window = self._binding.model, self._binding.step.window
         batches = position.batches * window // position.window
         discard = self._binding.traced(lambda parts, limit: parts.consume_many(bool, limit))
+        adapter = self.input.data_adapter
+        is_indexed = internals.is_indexed(adapter) and not self.input.steps_per_epoch
         for _ in range(self._epoch, position.epoch * replay):
-            with self.input.catch_stop_iteration():
-                for _, _, block in self.input:
+            with (
+                self.input.catch_stop_iteration(),
+                internals.skipping(adapter, sys.maxsize * is_indexed),
+            ):
+                for first, _, block in self.input:
+                    if first and is_indexed and internals.is_indexed(adapter):
+                        continue  # the first batch has drawn the epoch's order
                     if not discard(block.parts, tf.constant(block.length)):
                         raise StopIteration  # as the training function does
         stock = getattr(self.input, internals.BLOCKS)
@@ -175,7 +191,8 @@ class KerasLoopState(LoopState):
             setattr(self.input, internals.BLOCKS, stock)
             for first, last, (parts, length) in stock():
                 if done := min(length, max(0, batches - first)):
-                    discard(parts, tf.constant(done))
+                    with internals.skipping(adapter, batches * is_indexed):
+                        discard(parts, tf.constant(done))
                 if done < length:
                     yield first + done, last, Block(parts, length - done)
 

@@ -14,6 +14,7 @@ from tfdist.errors import MismatchError
 from tfdist.internals import sharded
 from tfdist.notices import Notices
 from tfdist.optimizers.wrapper import local_variables
+from tfdist.sharding.digests import checksum, fingerprint
 from tfdist.sharding.layout import layout_of
 from tfdist.sharding.mesh import Mesh
 from tfdist.sharding.shards import require_same_writes, store_of, stores_of
@@ -60,19 +61,17 @@ def _with_parts(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
 
 def fingerprints(values: Sequence[Variable | tf.Tensor], digest: Digest | None = None) -> tf.Tensor:
     """A positive int64 for each value's bits."""
-    digests = [(digest or _hash)(tf.convert_to_tensor(value)) for value in values]
+    if tf.executing_eagerly() and not digest:
+        return tf.constant([checksum(tf.convert_to_tensor(value)) for value in values], tf.int64)
+    digests = [(digest or fingerprint)(tf.convert_to_tensor(value)) for value in values]
     numbers = tf.concat([tf.zeros([0], tf.int64), *digests], 0)
     return tf.bitwise.bitwise_or(tf.bitwise.bitwise_and(numbers, tf.int64.max), 1)
 
 
-def _hash(value: tf.Tensor) -> tf.Tensor:
-    return tf.bitcast(tf.fingerprint(tf.reshape(value, [1, -1])), tf.int64)
-
-
 def _sum_of_words(value: tf.Tensor) -> tf.Tensor:
-    """Unlike `_hash` it has GPU kernels, but it misses numbers that have only changed places."""
+    """Unlike `fingerprint` it has GPU kernels, but it misses numbers that only change places."""
     if value.dtype in graph.ON_HOST or value.dtype == tf.bool:
-        return _hash(value)
+        return fingerprint(value)
     data = tf.reshape(tf.bitcast(value, tf.uint8), [-1])
     edge = data.shape[0] // 8 * 8
     words = tf.bitcast(tf.reshape(data[:edge], [edge // 8, 8]), tf.int64)
@@ -122,11 +121,14 @@ class Checksum:
         self._compare(group, when, [v for v in weights if not layout_of(v).sharded], state)
         stores = stores_of(weights)
         slots = stores_of(v for each in optimizers_of(self._model) for v in each.variables)
-        if (stores or slots) and set(self._mesh.fsdp.members) <= set(group.members):
-            require_same_writes(stores + slots, when)
-        if stores and group is self._job and self._mesh.data.size > 1:
-            with sharded.showing_shards():
-                self._compare(self._mesh.data, when, [store.variable for store in stores], [])
+        for axis in (self._mesh.fsdp, self._mesh.tensor):
+            if (stores or slots) and set(axis.members) <= set(group.members):
+                require_same_writes(axis, stores + slots, when)
+        unsliced = [store for store in stores if not store.sliced]
+        for axis, alike in ((self._mesh.data, stores), (self._mesh.tensor, unsliced)):
+            if alike and group is self._job and axis.size > 1:
+                with sharded.showing_shards():
+                    self._compare(axis, when, [store.variable for store in alike], [])
 
     def _compare(
         self,

@@ -71,7 +71,7 @@ class Saver:
 
     def join(self) -> None:
         """Does this worker's share of a save that the chief writes."""
-        if self._is_spread():
+        if self.is_spread:
             with override(self, "writes_files", False):
                 return self._model.save_weights("unused.weights.h5")
         with self._collecting(with_optimizer=True):
@@ -84,31 +84,33 @@ class Saver:
         """Has `write` save to a draft, which then takes the place of `path`."""
         if _is_saving.get():  # one way of saving calls another
             return write(path)
-        if not (self.writes_files or self._is_spread()):
+        if not (self.writes_files or self.is_spread):
             self.join()
             return None
         is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)
         with contextlib.ExitStack() as stack:
             stack.callback(_is_saving.reset, _is_saving.set(True))
-            if self._is_spread() and not self._is_writer(Path(str(path)) if is_local else None):
+            if self.is_spread and not self._is_writer(Path(str(path)) if is_local else None):
                 path = stack.enter_context(_discarding(Path(str(path)).name))
             elif is_local:
                 is_folder = not str(path).endswith(_FILE_SUFFIXES)
                 path = stack.enter_context(_drafting(path, is_folder))  # type: ignore[arg-type]
             stack.enter_context(self._collecting(with_optimizer))
             result = write(path)
-        if self._is_spread() and self._mesh.fsdp.size > 1:  # all may now read what one has written
+        if self.is_spread and self._mesh.has_shards:  # all may now read what one has written
             meet(self._mesh.world, "the end of a save", None)
         return result
 
-    def _is_spread(self) -> bool:
+    @property
+    def is_spread(self) -> bool:
+        """Whether no worker has all the weights."""
         layouts = map(layout_of, self._model.weights)
         return any(each.sharded or state.needs_other_stages(each) for each in layouts)
 
     def _is_writer(self, path: Path | None) -> bool:
         """Of the workers that save a sharded model to one place on one host, the first writes."""
         world, place = self._mesh.world, None
-        if self._mesh.fsdp.size == 1:  # the stages of one replica may save without the others
+        if not self._mesh.has_shards:  # the stages of one replica may save without the others
             return self.writes_files
         if self.writes_files and path and os.access(path.absolute().parent, os.W_OK):
             place = [socket.gethostname(), str(path.absolute())]
@@ -165,7 +167,7 @@ class Saver:
     def _collecting(self, with_optimizer: bool) -> Iterator[None]:
         """Makes the state readable. If the workers had to meet for that, they then compare it."""
         mesh, optimizer = self._mesh, getattr(self._model, "optimizer", None)
-        axes = [mesh.world, mesh.batch, mesh.data, mesh.fsdp, mesh.stages]
+        axes = [mesh.world, mesh.batch, mesh.data, *mesh.model_axes]
         groups = {g.members: g for g in axes + ([mesh.hierarchy.group] if mesh.hierarchy else [])}
         meetings = mesh.world.control.meetings if mesh.world.control else Counter()
         before = dict(meetings)
@@ -174,7 +176,7 @@ class Saver:
         slots = optimizer.variables if optimizer and has_slots else ()
         with contextlib.ExitStack() as stack:
             stack.enter_context(state.readable([*self._model.weights, *slots], "saving"))
-            if self._is_spread():
+            if self.is_spread:
                 stack.enter_context(override(*writers.FITS_IN_MEMORY, lambda model: False))
             yield
         for ranks, group in groups.items():

@@ -1,5 +1,6 @@
 """Gradient accumulation: one update, and one exchange, for several batches."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import keras
@@ -9,15 +10,17 @@ import tensorflow as tf
 from tfdist import graph, internals
 from tfdist.comm import ProcessGroup
 from tfdist.comm.meeting import require_everyone
+from tfdist.comm.scaling import sum_dtype
 from tfdist.errors import UsageError, require_count
 from tfdist.internals import sharded
 from tfdist.optimizers import storage
-from tfdist.optimizers.gradients import Gradients, sum_dtype, touched_rows
+from tfdist.optimizers.gradients import Gradients, touched_rows
 from tfdist.optimizers.sums import GradientSums
-from tfdist.optimizers.update import Proceed
+from tfdist.optimizers.update import ToExchange
 from tfdist.optimizers.wrapper import Wrapper, increment
 from tfdist.sharding import slots
 from tfdist.sharding.layout import mark_per_replica
+from tfdist.types import Variable
 
 #: No long exchange is under way in mid-window, so workers that wait this long wait for the caller.
 _IDLE_SECONDS = 20.0
@@ -75,20 +78,32 @@ class Accumulate(Wrapper):
             self._totals.append(total)
             self._sums.totals[index] = total.value
 
-    def stage_accumulate(self, gradients: Gradients, proceed: Proceed) -> None:
+    def stage_accumulate(self, gradients: Gradients, proceed: ToExchange) -> None:
         if self.steps == 1:
             return proceed(gradients)
         self.join()
         self._has_run = True
+        dense: dict[int, tf.Tensor] = {}
         for variable, term in zip(gradients.variables, gradients.terms(), strict=True):
             index = internals.variable_index(self, variable)
             sparse = isinstance(term, tf.IndexedSlices)
             self._is_sparse[index] = sparse and self._is_sparse.get(index, True)
-            self._sums.add(index, term)
+            if sparse:
+                self._sums.add(index, term)
+            else:
+                dense[index] = dense[index] + term if index in dense else term
+        dense = {index: term + self._sums.read(index) for index, term in dense.items()}
+        # The last batch's sums leave during its backward pass, so they must not wait to be stored.
+        is_due, known = increment(self.micro_step) >= self.steps, internals.known_variables(self)
+        sent = sorted(index for index in dense if _is_trainable(known[index]))
+        variables, values = [known[i] for i in sent], [dense[i] for i in sent]
+        arriving = proceed.start(Gradients(variables, values, 1.0, 0.0, gradients.deltas), is_due)
+        for index, total in dense.items():
+            self._sums.totals[index].assign(total, read_value=False)
         self._weight.assign_add(gradients.weight)
         if gradients.deltas.shape != [0]:
             self._deltas_of(gradients.deltas.shape).assign_add(gradients.deltas)
-        graph.when(increment(self.micro_step) >= self.steps, lambda: proceed(self._take()))
+        graph.when(is_due, lambda: proceed(dataclasses.replace(self._take(), arriving=arriving)))
 
     def flush(self, outermost: Wrapper) -> None:
         """Applies a window that is not full. Call it in the replica context."""
@@ -103,7 +118,7 @@ class Accumulate(Wrapper):
     def _take(self) -> Gradients:
         """Returns the window's sums, and opens an empty one."""
         known, used = internals.known_variables(self), sorted(self._is_sparse)
-        indices = [index for index in used if getattr(known[index], "trainable", True)]
+        indices = [index for index in used if _is_trainable(known[index])]
         values = [self._sums.read(index) for index in indices]
         if self.mesh.data.size > 1:
             pairs = zip(indices, values, strict=True)
@@ -163,3 +178,7 @@ class Accumulate(Wrapper):
         storage.assign([self.micro_step, self._weight, *self._totals], state, "Accumulate")
         deltas = deltas if deltas.size else np.zeros(self._deltas.shape, "float32")
         self._deltas_of(deltas.shape).assign(deltas)
+
+
+def _is_trainable(variable: Variable) -> bool:
+    return getattr(variable, "trainable", True)

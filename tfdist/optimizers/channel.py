@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from tfdist import graph, internals
 from tfdist.comm import ProcessGroup, functional
+from tfdist.comm.scaling import sum_dtype, times
 from tfdist.compression import Compressor
 from tfdist.compression.base import Memory
 from tfdist.compression.dense import Dense
 from tfdist.compression.wire import Wire
 from tfdist.errors import UsageError
-from tfdist.optimizers.gradients import Gradients, sum_dtype, times
+from tfdist.optimizers.gradients import Gradients
 from tfdist.sharding import mesh, slots
 from tfdist.sharding.layout import layout_of
 from tfdist.types import Gradient, Scalar, Variable
@@ -68,8 +69,8 @@ class Channel:
             flat = tf.TensorShape([math.prod(shape)])
             if layout_of(variable).sharded and not self.compressor.compresses(flat):
                 raise UsageError(
-                    f"{type(self.compressor).__name__} compresses matrices, and under `fsdp` a "
-                    "gradient is a flat shard. Use another compressor, or `fsdp=1`."
+                    f"{type(self.compressor).__name__} compresses matrices, and under `fsdp` or "
+                    "`tensor` a gradient is a flat shard. Use another compressor, or another mesh."
                 )
             memory = self._memories[index] = {}
             for key, value in self.compressor.first_memory(shape).items():

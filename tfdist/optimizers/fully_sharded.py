@@ -1,7 +1,8 @@
-"""What an update does along the `fsdp` axis.
+"""What an update does along the `fsdp` and `tensor` axes.
 
-It first sums the gradients over that axis. From there on the group acts as one replica whose
-variables are shorter, so the wrappers work on shards without knowing it.
+It first cuts this worker's slices from the gradients, and sums those over `fsdp`. From there on the
+group acts as one replica whose variables are shorter, so the wrappers work on shards without
+knowing it.
 """
 
 import collections
@@ -14,16 +15,18 @@ import tensorflow as tf
 
 from tfdist import internals
 from tfdist.comm import buckets
+from tfdist.comm.scaling import times
 from tfdist.errors import UsageError
 from tfdist.graph import stored
 from tfdist.internals import sharded
-from tfdist.optimizers.gradients import Gradients, dense, times
+from tfdist.optimizers.gradients import Gradients, dense
 from tfdist.overrides import override
-from tfdist.sharding import gathering, scattering, shards, slots
+from tfdist.sharding import gathering, scattering, shards, slicing, slots
+from tfdist.sharding.layout import layout_of
 from tfdist.sharding.mesh import Mesh
 from tfdist.sharding.shards import ShardStore, store_of, stores_of
 from tfdist.sharding.variables import equalize_strays
-from tfdist.types import Gradient, Variable
+from tfdist.types import Gradient, Scalar, Variable
 
 _ELEMENT_WISE = tuple(
     getattr(keras.optimizers, name)
@@ -40,18 +43,32 @@ def is_element_wise(optimizer: keras.Optimizer) -> bool:
     return is_stock_element_wise(optimizer) or getattr(optimizer, "is_element_wise", False)
 
 
-def sum_over_group(mesh: Mesh, mine: Gradients) -> Gradients:
-    """The sum over the `fsdp` axis. For a sharded variable it is this worker's run of that."""
+def sum_over_group(mesh: Mesh, mine: Gradients, are_slices: bool) -> Gradients:
+    """The sum over the `fsdp` axis. For a sharded variable it is this worker's run of that.
+
+    Args:
+        are_slices: Whether the gradients are for this worker's slices already.
+    """
     equalize_strays(mesh, mine.variables)
     stores = [store_of(variable) for variable in mine.variables]
     whole = mine.only([v for v, store in zip(mine.variables, stores, strict=True) if not store])
+    whole = dataclasses.replace(whole, values=slicing.whole(whole.values))
     given = {store: value for store, value in zip(stores, mine.values, strict=True) if store}
     if not tf.executing_eagerly():
         gathering.require_writable(given)
-    if mine.is_exchanged:
-        runs = {store: store.cut(dense(value, store.stored)) for store, value in given.items()}
+    for store in given:
+        store.is_updated = True
+    sent = {s: scattering.recall(g, mine.factor) for s, g in given.items() if not mine.is_exchanged}
+    runs = {store: total for store, total in sent.items() if total is not None}
+    rest = {
+        store: value if are_slices else slicing.cut(store.sliced, value)
+        for store, value in given.items()
+        if store not in runs
+    }
+    if mine.is_exchanged or mesh.fsdp.size == 1:
+        runs |= {s: s.run_of(dense(g, tf.TensorSpec(s.slice_shape))) for s, g in rest.items()}
     else:
-        runs = _scattered(given, mine)
+        runs |= _scattered(rest, mine.factor)
     total = whole.summed_over(mesh.fsdp, mesh.bucket_bytes)
     others = iter(total.values)
     values = [runs[store] if store else next(others) for store in stores]
@@ -60,14 +77,13 @@ def sum_over_group(mesh: Mesh, mine: Gradients) -> Gradients:
     )
 
 
-def _scattered(given: dict[ShardStore, Gradient], mine: Gradients) -> dict[ShardStore, tf.Tensor]:
-    """Sends the gradients that the backward pass has not sent already."""
-    found = {store: scattering.recall(value, mine.factor) for store, value in given.items()}
-    totals = {store: total for store, total in found.items() if total is not None}
-    rest = [store for store in reversed(given) if store not in totals]
-    sizes = [(None, store.runs[-1].stop * 4) for store in rest]
-    for places in buckets.assign(sizes, rest[0].bucket_bytes) if rest else ():
-        totals |= scattering.scatter({rest[at]: given[rest[at]] for at in places}, mine.factor)
+def _scattered(given: dict[ShardStore, Gradient], factor: Scalar) -> dict[ShardStore, tf.Tensor]:
+    stores, totals = list(reversed(given)), dict[ShardStore, tf.Tensor]()
+    sizes = [(None, store.runs[-1].stop * 4) for store in stores]
+    for places in buckets.assign(sizes, stores[0].bucket_bytes) if stores else ():
+        totals |= scattering.scatter(
+            {stores[at]: given[stores[at]] for at in places}, factor
+        ).wait()
     return totals
 
 
@@ -77,11 +93,17 @@ def clipped_by_norm(
     """Does what `clipnorm` would. Keras would see only this worker's run of each gradient."""
     limit = optimizer.clipnorm * (optimizer.loss_scale_factor or 1)
     squares = [tf.cast(tf.reduce_sum(tf.square(value)), tf.float64) for value in values]
-    with mesh.fsdp.uncounted():
-        totals = tf.unstack(mesh.fsdp.allreduce(tf.stack(squares)), len(squares))
+    layouts = list(map(layout_of, variables))
+    totals = tf.stack(squares)
+    for group, is_split in (
+        (mesh.fsdp, [layout.sharded is not None for layout in layouts]),
+        (mesh.tensor, [layout.sliced is not None for layout in layouts]),
+    ):
+        with group.uncounted():
+            totals = tf.where(is_split, group.allreduce(totals), totals)
+    norms = tf.unstack(tf.sqrt(totals), len(squares))
     return [
-        times(value, limit / tf.maximum(tf.sqrt(total if store_of(variable) else own), limit))
-        for variable, value, own, total in zip(variables, values, squares, totals, strict=True)
+        times(v, limit / tf.maximum(norm, limit)) for v, norm in zip(values, norms, strict=True)
     ]
 
 
@@ -94,7 +116,8 @@ def can_update_shards(optimizer: keras.Optimizer, variables: Sequence[Variable])
         weight = slots.weight_of(slot)
         if weight is None:
             return not len(slot.shape)
-        return bool(store_of(slot)) == bool(store_of(weight))
+        is_alike = layout_of(slot).sliced == layout_of(weight).sliced
+        return is_alike and bool(store_of(slot)) == bool(store_of(weight))
 
     return (
         is_element_wise(optimizer)
@@ -116,7 +139,7 @@ def apply_to_whole_variables(
 
     def whole(value: tf.Tensor, variable: Variable) -> tf.Tensor:
         store = store_of(variable)
-        return store.join([(store, value)])[0] if store else value
+        return store.join([(store, value)]).wait()[0] if store else value
 
     def update_step(value: tf.Tensor, variable: Variable, rate: tf.Tensor) -> None:
         needed = [variable, *slots_of[id(stored(variable))]]

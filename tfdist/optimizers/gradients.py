@@ -2,14 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfdist.comm import ProcessGroup, buckets, functional, overlap
+from tfdist.comm.scaling import times
+from tfdist.comm.work import Work
 from tfdist.graph import stored
 from tfdist.sharding import mesh
 from tfdist.sharding.layout import layout_of
-from tfdist.types import Gradient, Scalar, Variable
+from tfdist.types import Condition, Gradient, Scalar, Variable
+
+
+class Arriving(NamedTuple):
+    """The exchange of some variables' gradients, which its owner started ahead of its stage."""
+
+    variables: list[Variable]
+    work: Work[dict[int, tf.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Gradients:
         deltas: A float32 vector that is summed along with the values; see `BufferDeltas`.
         shards: The replicas that have the rest of each gradient, if these are only shards.
         is_exchanged: Whether all replicas have the same `values`, which need not travel again.
+        arriving: The part of the exchange that is under way already.
     """
 
     variables: list[Variable]
@@ -33,6 +44,7 @@ class Gradients:
     deltas: tf.Tensor
     shards: ProcessGroup | None = None
     is_exchanged: bool = False
+    arriving: Arriving | None = None
 
     def terms(self) -> list[Gradient]:
         """`factor * values`, in at least float32. A factor of 0 also clears NaN."""
@@ -61,6 +73,10 @@ class Gradients:
             values=[self.values[index] for index in kept],
         )
 
+    def without(self, variables: Sequence[Variable]) -> "Gradients":
+        unwanted = set(map(id, variables))
+        return self.only([variable for variable in self.variables if id(variable) not in unwanted])
+
     @property
     def is_partial(self) -> bool:
         """Whether other workers have more of this update: other stages, or other shards."""
@@ -78,7 +94,7 @@ class Gradients:
 
     def _others(self) -> list[ProcessGroup]:
         here = mesh.current()
-        axes = (here.fsdp, here.stages) if here else ()
+        axes = here.model_axes if here else ()
         return [group for group in (self.shards, *axes) if group and group.size > 1]
 
     def is_finite(self) -> tf.Tensor:
@@ -97,22 +113,33 @@ class Gradients:
             numbers = [tf.cast(number, tf.float32) for number in (self.factor, self.weight)]
             factor, weight, deltas = buckets.fused([*numbers, self.deltas], group.allreduce)
             return Gradients(self.variables, self.values, factor, weight, deltas)
-        terms = self.terms()
-        dense = [
-            term if term.shape.is_fully_defined() else tf.reshape(term, variable.shape)
-            for term, variable in zip(terms, self.variables, strict=True)
-            if not isinstance(term, tf.IndexedSlices)
-        ]
-        # The backward pass gives the last variables' gradients first.
-        tensors = [tf.cast(self.weight, tf.float32), self.deltas, *reversed(dense)]
-        weight, deltas, *totals = overlap.allreduce(group, tensors, bucket_bytes)
+        late = self.without(self.arriving.variables) if self.arriving else self
+        dense, numbers = late._dense_values(), [tf.cast(self.weight, tf.float32), self.deltas]
+        weight, deltas, *sums = overlap.allreduce(group, dense, bucket_bytes, self.factor, numbers)
+        early = self.arriving.work.wait() if self.arriving else {}
         values = [
-            functional.allreduce_sparse(group, term)
-            if isinstance(term, tf.IndexedSlices)
-            else totals.pop()
-            for term in terms
+            functional.allreduce_sparse(group, times(value, self.factor))
+            if isinstance(value, tf.IndexedSlices)
+            else (early[id(variable)] if id(variable) in early else sums.pop())
+            for value, variable in zip(self.values, self.variables, strict=True)
         ]
         return Gradients(self.variables, values, 1.0, weight, deltas)
+
+    def start_sum(self, group: ProcessGroup, bucket_bytes: int, is_due: Condition) -> Arriving:
+        """Starts the part of `summed_over` that is for these values, which must be dense."""
+        dense, keys = self._dense_values(), [id(v) for v in reversed(self.variables)]
+        work = overlap.start_allreduce(
+            group, dense, bucket_bytes, [self.factor] * len(keys), is_due
+        )
+        return Arriving(self.variables, work.then(lambda sums: dict(zip(keys, sums, strict=True))))
+
+    def _dense_values(self) -> list[tf.Tensor]:
+        """The last variables' come first, as they do from the backward pass."""
+        return [
+            times(value if value.shape.is_fully_defined() else tf.reshape(value, v.shape), 1.0)
+            for v, value in zip(reversed(self.variables), reversed(self.values), strict=True)
+            if not isinstance(value, tf.IndexedSlices)
+        ]
 
 
 def aligned(
@@ -141,21 +168,7 @@ def aligned(
     return [align(*each) for each in zip(values, variables, agreed, strict=True)]
 
 
-def sum_dtype(dtype: tf.DType | str) -> tf.DType:
-    """The dtype in which gradients of `dtype` are added."""
-    return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
-
-
-def times(value: Gradient, factor: Scalar) -> Gradient:
-    if isinstance(value, tf.IndexedSlices):
-        return tf.IndexedSlices(times(value.values, factor), value.indices, value.dense_shape)
-    value = tf.cast(value, sum_dtype(value.dtype))
-    if isinstance(factor, float) and factor == 1:
-        return value
-    return tf.math.multiply_no_nan(value, tf.cast(factor, value.dtype))
-
-
-def dense(value: Gradient, variable: Variable) -> tf.Tensor:
+def dense(value: Gradient, variable: Variable | tf.TensorSpec) -> tf.Tensor:
     """A gradient with its repeated rows added up, as a non-linear optimizer needs it."""
     if not isinstance(value, tf.IndexedSlices):
         return value

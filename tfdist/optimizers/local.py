@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from tfdist import graph, internals, micro_batch
 from tfdist.comm import ProcessGroup, packing
+from tfdist.comm.scaling import sum_dtype
 from tfdist.compression.wire import Wire
 from tfdist.errors import UsageError
 from tfdist.graph import stored
 from tfdist.internals import sharded
 from tfdist.optimizers import storage
-from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.gradients import Gradients
 from tfdist.optimizers.reducer import GradientReducer
 from tfdist.optimizers.update import Proceed
 from tfdist.optimizers.wrapper import for_conditions, increment
@@ -148,10 +149,11 @@ class LocalMethod(GradientReducer):
     # The machinery.
 
     def join(self) -> None:
-        if self.is_asynchronous and (here := mesh.current()) and here.fsdp.size > 1:
+        if self.is_asynchronous and (here := mesh.current()) and here.has_shards:
             raise UsageError(
-                f"An asynchronous {type(self).__name__} cannot work under `fsdp`: the shards of "
-                "one replica would reach their servers in different orders. Use a synchronous mode."
+                f"An asynchronous {type(self).__name__} cannot work under `fsdp` or `tensor`: the "
+                "shards of one replica would reach their servers in different orders. Use a "
+                "synchronous mode."
             )
         super().join()
 
@@ -210,7 +212,7 @@ class LocalMethod(GradientReducer):
 
     def _fingerprint(self) -> tf.Tensor:
         """A checksum of the whole model, the same on all stages and shards however it is cut."""
-        axes, variables = (self.mesh.fsdp, self.mesh.stages), self.model_variables
+        axes, variables = self.mesh.model_axes, self.model_variables
         if all(group.size == 1 for group in axes):
             return _hashed(variables)
         counted = [v for v in variables if self.mesh.counts(layout_of(v))]
@@ -223,11 +225,9 @@ class LocalMethod(GradientReducer):
 
     @property
     def arrangement(self) -> list[int]:
-        is_cut, shards = (
-            self.mesh.stages.size > 1,
-            self.mesh.fsdp.size,
-        )  # the checksum depends on it
-        return super().arrangement + ([shards] if shards > 1 else [0] * is_cut)
+        fsdp, stages, tensor = (axis.size for axis in self.mesh.model_axes)  # for the checksum
+        shards = [fsdp] if self.mesh.has_shards else [0] * (stages > 1)
+        return super().arrangement + shards + [tensor] * (tensor > 1)
 
     def before_saving(self) -> bool:
         self.use_consensus()

@@ -6,8 +6,9 @@ import keras
 import tensorflow as tf
 
 from tfdist import graph, micro_batch
+from tfdist.comm.scaling import sum_dtype
 from tfdist.errors import DivergenceError, UsageError, require_count, require_positive
-from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.gradients import Gradients
 from tfdist.optimizers.update import Proceed
 from tfdist.optimizers.wrapper import Wrapper, increment
 from tfdist.types import Scalar

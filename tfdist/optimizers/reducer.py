@@ -11,10 +11,11 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.comm import ProcessGroup
 from tfdist.comm.meeting import require_everyone
+from tfdist.comm.scaling import sum_dtype
 from tfdist.compression import Compressor
 from tfdist.errors import UsageError
 from tfdist.optimizers import storage
-from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.gradients import Gradients
 from tfdist.optimizers.update import Proceed
 from tfdist.optimizers.wrapper import Wrapper
 from tfdist.sharding import layout, mesh, slots

@@ -7,18 +7,19 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.comm import ProcessGroup, buckets
+from tfdist.comm import ProcessGroup, buckets, overlap
+from tfdist.comm.scaling import sum_dtype, times
 from tfdist.errors import UsageError
 from tfdist.optimizers import fully_sharded, storage
-from tfdist.optimizers.gradients import Gradients, dense, sum_dtype
+from tfdist.optimizers.gradients import Arriving, Gradients, dense
 from tfdist.optimizers.local import LocalMethod
 from tfdist.optimizers.reducer import GradientReducer
 from tfdist.optimizers.shards import Shards
 from tfdist.optimizers.update import Proceed, Stages
-from tfdist.optimizers.wrapper import Wrapper, members
+from tfdist.optimizers.wrapper import Wrapper, find, members
 from tfdist.sharding.layout import held, layout_of
 from tfdist.sharding.variables import created_locally
-from tfdist.types import Variable
+from tfdist.types import Condition, Variable
 
 
 @keras.saving.register_keras_serializable("tfdist")
@@ -78,7 +79,7 @@ class Shard(GradientReducer):
         return self.mesh.hierarchy.group if self.mesh.hierarchy else self.mesh.data
 
     def connect(self) -> None:
-        if self.built and self._built_for != (1 if self.mesh.fsdp.size > 1 else self.group.size):
+        if self.built and self._built_for != (1 if self.mesh.has_shards else self.group.size):
             raise UsageError(
                 f"This Shard was built for {self._built_for} replicas, not {self.group.size}. "
                 "Build it, or load its model, inside `with strategy.scope():`."
@@ -86,7 +87,7 @@ class Shard(GradientReducer):
 
     def prepare(self, variables: list[keras.Variable]) -> None:
         inner, group = self.inner_optimizer, self.group
-        if self._shards or group.size == 1 or self.mesh.fsdp.size > 1 or not variables:
+        if self._shards or group.size == 1 or self.mesh.has_shards or not variables:
             return
         if self.mesh.stages.size > 1 and not all(layout_of(v).stages for v in variables):
             raise UsageError(
@@ -119,11 +120,22 @@ class Shard(GradientReducer):
     def exchange(self, gradients: Gradients, proceed: Proceed) -> None:
         if not self._shards or self.mesh.hierarchy:
             return Stages.stage_exchange(self, gradients, proceed)
+        early = gradients.arriving
+        late = gradients.without(early.variables) if early else gradients
+        sums = self._shards.sum(self._dense(late), gradients.factor)
         weight, deltas = buckets.fused(
             [tf.cast(gradients.weight, tf.float32), gradients.deltas], self.group.allreduce
         )
+        mine = (early.work.wait() if early else {}) | sums.wait()
         total = dataclasses.replace(gradients, factor=1.0, weight=weight, deltas=deltas)
-        proceed(self._for_stand_ins(total, self._shards.sum(self._dense_terms(gradients))))
+        proceed(self._for_stand_ins(total, dict(sorted(mine.items()))))
+
+    def start_exchange(self, gradients: Gradients, is_due: Condition) -> Arriving | None:
+        if not self._shards or self.mesh.hierarchy:
+            return Stages.start_exchange(self, gradients, is_due)
+        if not overlap.is_possible(self.group):
+            return None
+        return Arriving(gradients.variables, self._shards.sum(self._dense(gradients), 1.0, is_due))
 
     def stage_update(self, gradients: Gradients, proceed: Proceed) -> None:
         if not (shards := self._shards):
@@ -131,14 +143,13 @@ class Shard(GradientReducer):
         if self.clipnorm and any(map(shards.is_split, range(len(shards.variables)))):
             raise UsageError("Set `clipnorm` before Shard is built: it has split the variables.")
         if not gradients.shards:  # another exchange has given every replica the whole sum
-            mine = shards.cut(self._dense_terms(gradients))
-            gradients = self._for_stand_ins(dataclasses.replace(gradients, factor=1.0), mine)
+            gradients = self._for_stand_ins(gradients, shards.cut(self._dense(gradients)))
         with shards.changing():
             proceed(gradients)
 
-    def _dense_terms(self, gradients: Gradients) -> dict[int, tf.Tensor]:
-        pairs = zip(gradients.variables, gradients.terms(), strict=True)
-        return {internals.variable_index(self, v): dense(term, v) for v, term in pairs}
+    def _dense(self, gradients: Gradients) -> dict[int, tf.Tensor]:
+        pairs = zip(gradients.variables, gradients.values, strict=True)
+        return {internals.variable_index(self, v): dense(times(g, 1.0), v) for v, g in pairs}
 
     def _for_stand_ins(self, whole: Gradients, mine: dict[int, tf.Tensor]) -> Gradients:
         """`whole`, with this worker's shards of the gradients in place of its values."""
@@ -162,3 +173,9 @@ class Shard(GradientReducer):
 
     def export_state(self) -> storage.Section:
         return {}
+
+
+def shards_of(optimizer: keras.Optimizer | None) -> Shards | None:
+    """This worker's shards, if the optimizer has `Shard` and that has split its state."""
+    shard = find(optimizer, Shard)
+    return shard._shards if shard else None

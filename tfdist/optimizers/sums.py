@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tfdist.optimizers.gradients import times
+from tfdist.comm.scaling import times
 from tfdist.types import Gradient, Scalar
 
 

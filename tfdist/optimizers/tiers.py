@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfdist.comm import functional, packing
+from tfdist.comm.scaling import sum_dtype
 from tfdist.compression.wire import Funnel, Star, Wire
 from tfdist.errors import UsageError
 from tfdist.optimizers.channel import Channel, Outcome
-from tfdist.optimizers.gradients import Gradients, sum_dtype
+from tfdist.optimizers.gradients import Gradients
 from tfdist.sharding.mesh import Hierarchy, Mesh
 from tfdist.sharding.variables import equalize_strays
 from tfdist.types import Gradient, Scalar

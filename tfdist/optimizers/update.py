@@ -2,7 +2,7 @@
 
     unscale -> accumulate -> exchange -> guard -> update
 
-Under `fsdp` it starts from the sum over that axis, and runs on shards; see `fully_sharded`.
+Under `fsdp` and `tensor` it runs on shards, from their sum over `fsdp` on; see `fully_sharded`.
 
 Each stage has one owner: the wrapper that overrides it, or else `Stages` itself. Only the last may
 have several, each of which surrounds the next. Clipping and weight decay belong to the innermost
@@ -13,28 +13,36 @@ It gets that in each variable's dtype, or in float32 if it sets `takes_wide_grad
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import keras
 import tensorflow as tf
 
 from tfdist import internals, micro_batch
-from tfdist.comm import ProcessGroup
+from tfdist.comm import ProcessGroup, overlap
+from tfdist.comm.scaling import times
 from tfdist.errors import UsageError
 from tfdist.internals import sharded, tracing
-from tfdist.optimizers import fully_sharded
-from tfdist.optimizers.gradients import Gradients, aligned, dense, times
+from tfdist.optimizers import compiled, fully_sharded
+from tfdist.optimizers.gradients import Arriving, Gradients, aligned, dense
 from tfdist.optimizers.tiers import sum_over_replicas
 from tfdist.overrides import override
 from tfdist.sharding import mesh
-from tfdist.sharding.layout import layout_of
-from tfdist.types import Gradient, Variable
+from tfdist.types import Condition, Gradient, Variable
 
 Proceed = Callable[[Gradients], None]
 
-STAGES = ("stage_unscale", "stage_accumulate", "stage_exchange", "stage_guard", "stage_update")
 
-#: From this many weights on, XLA's fused update repays the second that it takes to compile.
-_COMPILE_FROM_WEIGHTS = 50_000
+class ToExchange(Protocol):
+    """How the stage before the exchange proceeds."""
+
+    def __call__(self, gradients: Gradients) -> None: ...
+
+    def start(self, gradients: Gradients, is_due: Condition) -> Arriving | None:
+        """See `Stages.start_exchange`."""
+
+
+STAGES = ("stage_unscale", "stage_accumulate", "stage_exchange", "stage_guard", "stage_update")
 
 
 class Stages:
@@ -50,7 +58,7 @@ class Stages:
         """Undoes whatever `scale_loss` did."""
         proceed(gradients)
 
-    def stage_accumulate(self, gradients: Gradients, proceed: Proceed) -> None:
+    def stage_accumulate(self, gradients: Gradients, proceed: ToExchange) -> None:
         """Proceeds once for each update, with the sum of its micro-batches."""
         proceed(gradients)
 
@@ -58,6 +66,18 @@ class Stages:
         """Sums over the workers that share this update."""
         here = mesh.current()
         proceed(sum_over_replicas(here, gradients) if here else gradients)
+
+    def start_exchange(self, gradients: Gradients, is_due: Condition) -> Arriving | None:
+        """Sends dense gradients during the backward pass, if `is_due` and if that gains anything.
+
+        `stage_exchange` then gets the result as `Gradients.arriving`, in a branch on `is_due`. Such
+        a branch begins only when the pass has ended. An owner of the exchange that does not
+        override this too is not started early.
+        """
+        here = mesh.current()
+        if not here or here.hierarchy or not overlap.is_possible(here.data):
+            return None
+        return gradients.start_sum(here.data, here.bucket_bytes, is_due)
 
     def stage_guard(self, gradients: Gradients, proceed: Proceed) -> None:
         """Decides whether to update. All workers hold the same sum, and so decide the same.
@@ -129,25 +149,27 @@ class Update:
         values = [dense(times(g, 1.0), v) for g, v in zip(values, variables, strict=True)]
         context.merge_call(decide, args=(context.all_reduce("sum", values),))
 
-    def start(self, gradients: Gradients) -> None:
+    def start(self, gradients: Gradients, are_slices: bool = False) -> None:
         """Runs the whole sequence. A stage of a pipeline may bring no variable to it."""
-        if (here := mesh.current()) and here.fsdp.size > 1:
+        if (here := mesh.current()) and here.has_shards:
             if tf.executing_eagerly():
                 gradients = self._aligned(here.fsdp, gradients)
-            gradients = fully_sharded.sum_over_group(here, gradients)
+            gradients = fully_sharded.sum_over_group(here, gradients, are_slices)
         with sharded.showing_shards():
             self.resume(STAGES[0], gradients)
 
     def resume(self, stage: str, gradients: Gradients) -> None:
         """Runs the sequence from `stage` on."""
         later = STAGES[STAGES.index(stage) + 1 :]
-        owners = [wrapper for wrapper in self.wrappers if wrapper.owns(stage)]
         if not later:
-            return self._update(owners, gradients)
+            return self._update([each for each in self.wrappers if each.owns(stage)], gradients)
         if stage == "stage_exchange" and (replicas := self._unaligned_replicas()):
             gradients = self._aligned(replicas, gradients)
-        owner = max(owners, key=lambda wrapper: wrapper.claims(stage), default=Stages())
-        getattr(owner, stage)(gradients, lambda total: self.resume(later[0], total))
+        getattr(self.owner(stage), stage)(gradients, _Rest(self, later[0]))
+
+    def owner(self, stage: str) -> Stages:
+        owners = [wrapper for wrapper in self.wrappers if wrapper.owns(stage)]
+        return max(owners, key=lambda wrapper: wrapper.claims(stage), default=Stages())
 
     def _update(self, owners: Sequence[Stages], gradients: Gradients) -> None:
         if not owners:
@@ -188,6 +210,22 @@ class Update:
             here.deltas.apply(gradients.deltas)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    """The sequence from one stage on."""
+
+    update: Update
+    stage: str
+
+    def __call__(self, gradients: Gradients) -> None:
+        self.update.resume(self.stage, gradients)
+
+    def start(self, gradients: Gradients, is_due: Condition) -> Arriving | None:
+        owner = self.update.owner(self.stage)
+        is_its_own = owner.owns("start_exchange") == owner.owns("stage_exchange")
+        return owner.start_exchange(gradients, is_due) if is_its_own else None
+
+
 def _change_weights(
     optimizer: keras.Optimizer, apply: Callable[..., object], gradients: Gradients
 ) -> None:
@@ -202,14 +240,21 @@ def _change_weights(
         else:
             fully_sharded.apply_to_whole_variables(optimizer, apply, terms, variables)
 
+    def step_by_shape(values: list[tf.Tensor], factor: tf.Tensor) -> None:
+        with compiled.by_shape(optimizer, factor):
+            apply(values, variables)
+
     values = [dense(times(g, 1.0), v) for g, v in zip(gradients.values, variables, strict=True)]
     factor = tf.math.divide_no_nan(
         tf.cast(gradients.factor, tf.float32), tf.cast(gradients.weight, tf.float32)
     )
-    if gradients.is_partial and optimizer.global_clipnorm:
-        factor *= _clipping(optimizer, gradients, values, factor)
     here = mesh.current()
     on_shards = not _has_shards() or fully_sharded.can_update_shards(optimizer, variables)
+    compiles = bool(here) and on_shards and compiled.gains_from_xla(optimizer, variables)
+    by_shape = compiles and compiled.gains_from_sharing(optimizer, variables)
+    clips_here = gradients.is_partial or by_shape
+    if clips_here and optimizer.global_clipnorm:
+        factor *= _clipping(optimizer, gradients, values, factor)
     if here and _has_shards() and optimizer.clipnorm and variables:
         terms = [times(value, factor) for value in values]
         values = fully_sharded.clipped_by_norm(optimizer, variables, terms, here)
@@ -220,12 +265,12 @@ def _change_weights(
     if not variables:
         optimizer.iterations.assign_add(1)
     elif here:
-        if on_shards and _gains_from_xla(optimizer, gradients.variables):
+        if by_shape:
+            step = step_by_shape
+        elif compiles:
             step = internals.own_function(tracing.without_tracebacks()(step), jit_compile=True)
         # Outside the replica context, Keras does not sum the gradients again.
-        with (
-            _on_part_of_the_weights(optimizer) if gradients.is_partial else contextlib.nullcontext()
-        ):
+        with _on_part_of_the_weights(optimizer) if clips_here else contextlib.nullcontext():
             tf.distribute.get_replica_context().merge_call(lambda _: step(values, factor))
     elif tf.distribute.has_strategy():
         with internals.without_all_reduce(optimizer):
@@ -239,7 +284,7 @@ def _placeholder(optimizer: keras.Optimizer) -> list[Variable]:
 
     Keras then still does what it does once for each update, such as moving the averages of EMA.
     """
-    if not (optimizer.use_ema or _is_from_keras(optimizer)):
+    if not (optimizer.use_ema or compiled.is_from_keras(optimizer)):
         return []
     known = internals.known_variables(optimizer)
     absent = [v for v in known if internals.is_absent(v) and v.constraint is None]
@@ -267,7 +312,7 @@ def _on_part_of_the_weights(optimizer: keras.Optimizer) -> Iterator[None]:
 
 
 def _has_shards() -> bool:
-    return (here := mesh.current()) is not None and here.fsdp.size > 1
+    return (here := mesh.current()) is not None and here.has_shards
 
 
 def _weighted(variables: Sequence[Variable], values: Sequence[Gradient]) -> Gradients:
@@ -278,18 +323,3 @@ def _weighted(variables: Sequence[Variable], values: Sequence[Gradient]) -> Grad
 
 def _as_gradient(value: Gradient) -> Gradient:
     return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
-
-
-def _is_from_keras(thing: object) -> bool:
-    return type(thing).__module__.partition(".")[0] == "keras"
-
-
-def _gains_from_xla(optimizer: keras.Optimizer, variables: list[Variable]) -> bool:
-    """Whether to compile the update. Code that is not Keras's own might not compile."""
-    return (
-        tf.inside_function()
-        and sum(layout_of(variable).size for variable in variables) >= _COMPILE_FROM_WEIGHTS
-        and _is_from_keras(optimizer)
-        and _is_from_keras(internals.rate_source(optimizer))
-        and all(v.constraint is None or _is_from_keras(v.constraint) for v in variables)
-    )

@@ -376,7 +376,8 @@ def variables_to_update(
 def for_conditions() -> Iterator[None]:
     """Variables that are made in here are on the host, if there are several workers.
 
-    One worker's step may be compiled by XLA, which needs all variables on its device.
+    Keras, or a loop of the user's, may compile one worker's whole step. XLA then needs all
+    variables on its device.
     """
     is_shared = (here := mesh.current()) and here.world.size > 1
     with tf.init_scope(), graph.on_cpu() if is_shared else contextlib.nullcontext():

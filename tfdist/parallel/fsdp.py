@@ -15,10 +15,11 @@ import keras
 import tensorflow as tf
 
 from tfdist import graph, internals, micro_batch
-from tfdist.comm import ProcessGroup, buckets, functional
+from tfdist.comm import ProcessGroup, buckets, functional, overlap
+from tfdist.comm.work import Work
 from tfdist.internals import sharded
 from tfdist.parallel import backward
-from tfdist.sharding import gathering, scattering, shards, slots
+from tfdist.sharding import gathering, scattering, shards, slicing, slots
 from tfdist.sharding.gathering import Gatherer
 from tfdist.sharding.layout import layout_of
 from tfdist.sharding.mesh import Mesh
@@ -32,7 +33,10 @@ _STAYS_WHOLE = "_tfdist_was_sharded"
 
 
 class Sharder:
-    """Shards the weights of at least `min_size` elements over a mesh's `fsdp` axis."""
+    """Shards the weights of at least `min_size` elements over a mesh's `fsdp` axis.
+
+    It also slices them over `tensor`, along their longest dimension until the model is placed.
+    """
 
     def __init__(self, mesh: Mesh, min_size: int) -> None:
         self._mesh, self._min_size = mesh, min_size
@@ -58,9 +62,8 @@ class Sharder:
     def form_units(self, model: keras.Model) -> None:
         """Groups consecutive weights into units, each of which travels in one message."""
         stores = [s for s in shards.stores_of(model.weights) if s.group is self._mesh.fsdp]
-        sizes = [(None, math.prod(store.shape) * store.shard.dtype.size) for store in stores]
-        limit = min(self._mesh.bucket_bytes, sum(size for _, size in sizes) // _UNITS)
-        for places in buckets.assign(sizes, max(limit, 1)):
+        sizes = [math.prod(store.shape) * store.shard.dtype.size for store in stores]
+        for places in units(sizes, self._mesh.bucket_bytes):
             unit = [stores[place] for place in places]
             for store in unit:
                 store.unit = unit
@@ -79,8 +82,16 @@ class Sharder:
 
     def _shard(self, variable: keras.Variable) -> None:
         label = f"sharded variable {next(self._numbers)} of shape {tuple(variable.shape)}"
-        shards.shard(variable, self._mesh.fsdp, label, self._mesh.bucket_bytes)
+        sliced = slicing.along_longest(self._mesh.tensor, tuple(variable.shape))
+        if sliced or self._mesh.fsdp.size > 1:
+            shards.shard(variable, self._mesh.fsdp, sliced, label, self._mesh.bucket_bytes)
         vars(variable)[_STAYS_WHOLE] = True  # if a step makes it whole again
+
+
+def units(sizes: Sequence[int], bucket_bytes: int) -> list[list[int]]:
+    """The indices in each unit, given the bytes of consecutive weights."""
+    limit = min(bucket_bytes, sum(sizes) // _UNITS)
+    return buckets.assign([(None, size) for size in sizes], max(limit, 1))
 
 
 class BackwardPass:
@@ -97,6 +108,7 @@ class BackwardPass:
         self._factor = here.factor if here else 1.0
         self._parts: dict[ShardStore, list[Gradient]] = collections.defaultdict(list)
         self._pending: dict[int, dict[ShardStore, Gradient]] = {}
+        self._sent = collections.deque[Work[dict[ShardStore, tf.Tensor]]]()
         self._totals: dict[ShardStore, tf.Tensor] = {}
         self._passing_on = self._gatherer.on_gradient
         if here is None or here.applies_gradients:
@@ -116,6 +128,7 @@ class BackwardPass:
                 self._take(store, rest)
         while self._pending:
             self._send_oldest()
+        self._receive(keep=0)
         whole = {
             store: functools.reduce(_add, [self._passing_on(store, part) for part in parts])
             for store, parts in self._parts.items()
@@ -131,7 +144,7 @@ class BackwardPass:
         self._parts[store].append(gradient)
         key = id(store.unit or store)
         unit = self._pending[key] = self._pending.pop(key, {})
-        wide = self._passing_on(store, gradient)
+        wide = slicing.cut(store.sliced, self._passing_on(store, gradient))
         unit[store] = _add(unit[store], wide) if store in unit else wide
         if len(self._pending) > gathering.WINDOW:
             self._send_oldest()
@@ -140,10 +153,16 @@ class BackwardPass:
     def _send_oldest(self) -> None:
         unit = self._pending.pop(next(iter(self._pending)))
         with tf.name_scope("scatter"):
-            for store, total in scattering.scatter(unit, self._factor).items():
-                self._totals[store] = (
-                    self._totals[store] + total if store in self._totals else total
-                )
+            self._sent.append(scattering.scatter(unit, self._factor))
+        self._receive(keep=gathering.WINDOW if overlap.is_possible(next(iter(unit)).group) else 0)
+
+    def _receive(self, keep: int) -> None:
+        """Waits for all but the latest `keep` units that are on their way."""
+        while len(self._sent) > keep:
+            with tf.name_scope("scatter"):
+                for store, total in self._sent.popleft().wait().items():
+                    known = self._totals.get(store)
+                    self._totals[store] = total if known is None else known + total
 
 
 def release_compiler_memory(group: ProcessGroup) -> None:

@@ -125,7 +125,7 @@ class _BackwardPass:
             with tf.control_dependencies(gate + ends):
                 gate = [tf.no_op("gate")]
             with tf.control_dependencies(gate):
-                self._recompute(unit, after=[x for op in ends for x in op.outputs])
+                self._recompute(unit)
 
     def _phases(self) -> dict[int, list[tf.Operation]]:
         """The needed ops, by the earliest unit whose recomputation they wait for."""
@@ -145,18 +145,13 @@ class _BackwardPass:
                 phases[phase[op]].append(op)
         return phases
 
-    def _recompute(self, unit: int, after: Sequence[tf.Tensor]) -> None:
+    def _recompute(self, unit: int) -> None:
         readers = self._readers[unit]
         wanted = [x for op in readers for x in op.inputs if self._unit_of(x.op) == unit]
         weights = self._weights.get(unit, {})
         missing = inputs_first(wanted, _inputs, lambda x: id(x) in weights or self._is_kept(x))
         ops = dict.fromkeys(x.op for x in missing)
-        # XLA ignores control dependencies. It needs shapes to stay constants.
-        kept = {id(x): x for op in ops for x in op.inputs if x.op not in ops and _is_activation(x)}
-        shielded = tracing.behind_xla_barrier(
-            list(kept.values()), list(filter(_is_activation, after))
-        )
-        values = dict(zip(kept, shielded, strict=True)) | weights
+        values = dict(weights)
         for op in ops:
             copy = internals.copy_op(op, [values.get(id(x), x) for x in op.inputs])
             values.update(zip(map(id, op.outputs), copy.outputs, strict=True))
@@ -182,7 +177,3 @@ class _BackwardPass:
 
 def _inputs(tensor: tf.Tensor) -> Sequence[tf.Tensor]:
     return tensor.op.inputs
-
-
-def _is_activation(tensor: tf.Tensor) -> bool:
-    return tensor.dtype.is_floating and tensor.shape.rank not in (0, 1)

@@ -1,9 +1,11 @@
 """Starts, signals and ends child processes. Every process that tfdist supervises goes through here.
 
     launcher -> mpiexec -> worker agent -> worker -> watchdog
+    launcher -> ssh -> standby -> spares, in an elastic job
+    tfdist.run -> launcher
     tfdist.compare -> trainer
 
-Each arrow is a `ChildProcess`, except that `mpiexec` starts the agents itself.
+Each arrow is a `ChildProcess`, except for those that start at `mpiexec` or `ssh`.
 """
 
 import contextlib
@@ -66,6 +68,8 @@ class ChildProcess:
             preexec_fn=_before_exec(parent_death_signal, blocked_signals),
         )
         self.stdin: IO[bytes] | None = self._process.stdin
+        self.stdout: IO[bytes] | None = self._process.stdout
+        self.stderr: IO[bytes] | None = self._process.stderr
 
     @property
     def status(self) -> int | None:
@@ -101,6 +105,11 @@ class ChildProcess:
         """Kills its group, also what is left of that if it has just exited. Returns `status`."""
         self.signal_group(signal.SIGKILL)
         return self.wait(_REAP_SECONDS)
+
+
+def die_with_parent() -> None:
+    """Has Linux kill this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _before_exec(death_signal: int | None, blocked: Sequence[int]) -> Callable[[], None] | None:

@@ -38,7 +38,8 @@ def gather_each(entries: Mapping[str, Entry], purpose: str) -> Iterator[tuple[st
 def snapshot(entry: Entry, stage: int) -> np.ndarray | PartialArray:
     """What this worker has of an entry. It stays as it is when the variable changes.
 
-    Nothing is gathered, nor copied on a CPU. Only a sum is collective.
+    Nothing is gathered, nor copied on a CPU, except for slices that are not runs. Those and a sum
+    are collective.
     """
     source, _, stacked = entry
     is_value = isinstance(source, np.ndarray)
@@ -46,10 +47,9 @@ def snapshot(entry: Entry, stage: int) -> np.ndarray | PartialArray:
     if not (stacked or layout.sharded or state.needs_other_stages(layout)):
         return _elements(entry)
     runs = {}
-    run = layout.sharded.mine if layout.sharded else range(layout.size)
-    if run and layout.is_counted_on(stage):
-        mine = _elements(entry).reshape(-1)[: len(run)]
-        runs = {row * layout.size + run.start: mine for row in _rows(layout, stacked)}
+    if layout.is_counted_on(stage):
+        run, mine = _run(entry, layout)
+        runs = {row * layout.size + run.start: mine for row in _rows(layout, stacked) if run}
     shape = (stacked.size, *layout.shape) if stacked else layout.shape
     return PartialArray(shape, _dtype(source), runs, not (stacked or layout.is_per_replica))
 
@@ -57,9 +57,10 @@ def snapshot(entry: Entry, stage: int) -> np.ndarray | PartialArray:
 def assign(variable: Variable, whole: Value) -> None:
     """Gives `variable` this worker's part of `whole`. Of a lazy array it reads just that part."""
     layout = layout_of(variable)
-    target, run = variable, range(layout.size)
+    target, run, is_scattered = variable, range(layout.size), False
     if store := shards.store_of(variable):
-        target, run = store.shard, store.mine
+        target, is_scattered = store.shard, store.flat_run is None
+        run = run if store.flat_run is None else store.flat_run
         store.digest.assign(0)  # whatever the members were assigned before, they agree now
     elif internals.is_absent(variable):
         run = range(0)
@@ -67,6 +68,8 @@ def assign(variable: Variable, whole: Value) -> None:
         run = layout.sharded.mine
 
     def receive(flat: np.ndarray) -> None:
+        if store and is_scattered:
+            flat = store.cut(tf.constant(flat.reshape(layout.shape))).numpy()
         if flat.size:
             target.assign(flat.reshape(target.shape).astype(_dtype(target), copy=False))
 
@@ -74,6 +77,23 @@ def assign(variable: Variable, whole: Value) -> None:
         whole.request(run, receive)
     else:
         receive(np.reshape(whole, -1)[run.start : run.stop])
+
+
+def _run(entry: Entry, layout: Layout) -> tuple[range, np.ndarray]:
+    """A run of the whole value's flat elements that this worker stands for, and the elements."""
+    store = None if isinstance(entry.source, np.ndarray) else shards.store_of(entry.source)
+    if not store:
+        run = layout.sharded.mine if layout.sharded else range(layout.size)
+        return run, _elements(entry).reshape(-1)[: len(run)] if run else np.zeros(0)
+    if store.flat_run is not None:
+        return store.flat_run, _elements(entry)
+    assert store.sliced
+    fsdp, tensor = store.group, store.sliced.group
+    with fsdp.uncounted(), tensor.uncounted():
+        (whole,) = store.join([(store, tf.constant(_elements(entry)))]).wait()
+    runs = shards.even_runs(layout.size, fsdp.size * tensor.size)
+    run = runs[fsdp.rank * tensor.size + tensor.rank]
+    return run, internals.as_array(whole).reshape(-1)[run.start : run.stop].copy()
 
 
 def _elements(entry: Entry) -> np.ndarray:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import tensorflow as tf
 
 from tfdist import graph, internals
+from tfdist.comm import overlap
 from tfdist.errors import UsageError
 from tfdist.internals import sharded, tracing
 from tfdist.types import Gradient
@@ -113,18 +114,26 @@ class Gatherer:
 
     def _gather(self, wanted: Sequence[Wanted]) -> dict[Wanted, tf.Tensor]:
         dropped, self._window = self._window[: 1 - WINDOW], self._window[1 - WINDOW :]
-        used = [op for gather in dropped for x in gather.values.values() for op in self._users(x)]
-        with tf.name_scope("gather"):
-            with tf.control_dependencies(used):
+        store = wanted[0].store
+        with tf.name_scope("gather"), sharded.without_taping():
+            with tf.control_dependencies(self._users_of(dropped)):
                 gate = tf.no_op()
             with tf.control_dependencies([gate]):
-                values = wanted[0].store.gather(wanted)
+                work = store.start_gather(wanted)
+            computing = self._window if overlap.is_possible(store.group) else []
+            for earlier in computing:
+                overlap.start_before(work, self._users_of([earlier]), earlier.position)
+            with tf.control_dependencies(self._users_of(computing)):  # the wait blocks its thread
+                values = work.wait()
         gather = _Gather(dict(zip(wanted, values, strict=True)), tracing.position(gate))
         for each, value in gather.values.items():
             self._gathered[id(value)] = each, gather
             self._sources[id(value)] = frozenset([id(value)])
         self._window.append(gather)
         return gather.values
+
+    def _users_of(self, gathers: Iterable[_Gather]) -> list[tf.Operation]:
+        return [op for gather in gathers for x in gather.values.values() for op in self._users(x)]
 
     def _users(self, weight: tf.Tensor) -> Iterator[tf.Operation]:
         """The ops that bring a weight together with activations, or reduce it to a number."""

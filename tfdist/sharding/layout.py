@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfdist import internals
 from tfdist.comm import ProcessGroup
 from tfdist.graph import stored
+from tfdist.sharding.slicing import Sliced
 from tfdist.types import Variable
 
 _LAYOUT = "_tfdist_layout"
@@ -48,8 +49,10 @@ class Layout:
         shape: The shape of the whole variable, as on one device.
         local_size: The elements that this worker stores.
         on_stages: The stages that have it, unless all do.
-        sharded: How the replicas split it, if they do.
+        sharded: How the replicas split it, or this worker's slice of it. It is set for any variable
+            that is stored flat, so its group may have one member.
         is_per_replica: Whether each replica has a value of its own, such as a compression residual.
+        sliced: How the `tensor` axis splits it, if it does.
     """
 
     shape: tuple[int, ...]
@@ -57,11 +60,17 @@ class Layout:
     on_stages: OnStages | None = None
     sharded: Sharded | None = None
     is_per_replica: bool = False
+    sliced: Sliced | None = None
 
     @property
     def size(self) -> int:
         """The elements of the whole variable."""
         return math.prod(self.shape)
+
+    @property
+    def slice_shape(self) -> tuple[int, ...]:
+        """The shape of this worker's slice, before the replicas split that."""
+        return self.sliced.local_shape(self.shape) if self.sliced else self.shape
 
     @property
     def stages(self) -> tuple[int, ...] | None:
@@ -88,7 +97,9 @@ class Layout:
         words = []
         if stages := self.stages:
             words.append(f"on stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}")
-        if self.sharded:
+        if self.sliced:
+            words.append(f"axis {self.sliced.axis} sliced over {self.sliced.group.size} workers")
+        if self.sharded and self.sharded.group.size > 1:
             words.append(f"sharded over {self.sharded.group.size} replicas")
         if self.is_per_replica:
             words.append("each replica's own")

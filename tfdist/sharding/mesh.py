@@ -40,13 +40,18 @@ class Hierarchy:
 
 @dataclasses.dataclass(eq=False)
 class Mesh:
-    """One worker's process group along each axis. `stages` varies fastest, then `fsdp`.
+    """One worker's process group along each axis.
+
+    `tensor` varies fastest with the rank, so that it stays within a host. Then come `stages`,
+    `fsdp` and `data`.
 
     Attributes:
         world: All workers.
         data: The workers with the same elements of the same weights, and other rows.
         fsdp: The workers with other shards of the same weights, and other rows.
         stages: The workers with the same rows, and other weights.
+        tensor: The workers with the same rows, and other slices of the same weights.
+        replica: `stages` and `tensor` together: all workers with the same rows.
         batch: `data` and `fsdp` together: the replicas, over which a batch is split.
         bucket_bytes: Tensors are packed into messages of about this size.
         hierarchy: The two tiers of `data`, if it has any.
@@ -56,34 +61,53 @@ class Mesh:
     data: ProcessGroup
     fsdp: ProcessGroup
     stages: ProcessGroup
+    tensor: ProcessGroup
+    replica: ProcessGroup
     batch: ProcessGroup
     bucket_bytes: int = buckets.DEFAULT_BUCKET_BYTES
     hierarchy: Hierarchy | None = None
 
     @classmethod
-    def over(cls, world: ProcessGroup, fsdp: int, stages: int, bucket_bytes: int) -> Self:
-        """Arranges `world`. What `fsdp` and `stages` leave of it is `data`. This is collective."""
+    def over(
+        cls, world: ProcessGroup, fsdp: int, stages: int, tensor: int, bucket_bytes: int
+    ) -> Self:
+        """Arranges `world`. What the other axes leave of it is `data`. This is collective."""
 
         def axis(size: int, stride: int) -> ProcessGroup:
             first = world.rank - world.rank // stride % size * stride
             return world.subgroup(range(first, first + size * stride, stride))
 
-        own, batch = axis(stages, 1), axis(world.size // stages, stages)
-        batch.ranks_per_replica = stages
-        data = axis(batch.size // fsdp, fsdp * stages)
-        return cls(world, data, axis(fsdp, stages), own, batch, bucket_bytes)
+        workers = stages * tensor
+        replica, batch = axis(workers, 1), axis(world.size // workers, workers)
+        batch.ranks_per_replica = workers
+        data, shards = axis(batch.size // fsdp, fsdp * workers), axis(fsdp, workers)
+        inner = axis(stages, tensor), axis(tensor, 1)
+        return cls(world, data, shards, *inner, replica, batch, bucket_bytes)
 
     @classmethod
     def alone(cls) -> Self:
         """The mesh of a worker that talks to no other."""
         with tf.init_scope():
             group = ProcessGroup(0, 1, 1.0, None)
-        return cls(group, group, group, group, group)
+        return cls(group, group, group, group, group, group, group)
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether weights are stored in parts, along `fsdp` or `tensor`."""
+        return self.fsdp.size * self.tensor.size > 1
+
+    @property
+    def model_axes(self) -> tuple[ProcessGroup, ...]:
+        """The axes along which workers have other elements of the model."""
+        return self.fsdp, self.stages, self.tensor
 
     def counts(self, layout: Layout) -> bool:
-        """Whether this worker's elements count in a sum over `fsdp` and `stages`."""
-        is_first = layout.sharded is not None or self.fsdp.rank == 0
-        return is_first and layout.is_counted_on(self.stages.rank)
+        """Whether this worker's elements count in a sum over the `model_axes`."""
+        return (
+            (layout.sharded is not None or self.fsdp.rank == 0)
+            and (layout.sliced is not None or self.tensor.rank == 0)
+            and layout.is_counted_on(self.stages.rank)
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -34,9 +34,12 @@ def follow(slot: Variable) -> None:
     theirs, own = layout_of(weight), layout_of(slot)
     is_due = theirs.sharded and not own.sharded and own.shape == theirs.shape
     if is_due and (store := shards.store_of(weight)) and isinstance(slot, keras.Variable):
-        shards.shard(slot, store.group, f"a slot of {store.label}", store.bucket_bytes)
+        label = f"a slot of {store.label}"
+        shards.shard(slot, store.group, store.sliced, label, store.bucket_bytes)
     elif is_due and internals.is_absent(weight):
-        set_layout(slot, dataclasses.replace(own, sharded=theirs.sharded))
+        set_layout(slot, dataclasses.replace(own, sharded=theirs.sharded, sliced=theirs.sliced))
+    elif store := shards.store_of(slot):
+        shards.reslice(store, theirs.sliced)
     if theirs.on_stages:
         settle(slot, theirs.on_stages)
 

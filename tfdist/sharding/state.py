@@ -21,6 +21,7 @@ from tfdist.graph import stored
 from tfdist.internals import writers
 from tfdist.sharding import shards
 from tfdist.sharding.layout import Layout, layout_of, local, mark_on_stages
+from tfdist.sharding.slicing import Sliced
 from tfdist.types import Variable
 
 #: A variable, or a value that this worker has whole.
@@ -61,6 +62,10 @@ def gather(
     finally:
         _is_gathering.reset(token)
     values |= _join({i: _shards(layouts[i], values[i]) for i in here if layouts[i].sharded})
+    for index in here:
+        if sliced := layouts[index].sliced:
+            joined = _join({index: _slices(sliced, values[index])})[index]
+            values[index] = np.ascontiguousarray(np.moveaxis(joined, 0, sliced.axis))
     if summed_over:
         terms = [i for i in here if not isinstance(sources[i], np.ndarray)]
         values |= zip(terms, _sum(summed_over, [values[i] for i in terms]), strict=True)
@@ -127,6 +132,7 @@ def meet_holders(layouts: Iterable[Layout], purpose: str) -> None:
     """Waits for the workers that hold the rest of these variables, or says that they are needed."""
     groups: dict[tuple[int, ...], tuple[ProcessGroup, str]] = {}
     shards: dict[tuple[int, ...], tuple[ProcessGroup, str]] = {}
+    slices: dict[tuple[int, ...], tuple[ProcessGroup, str]] = {}
     for layout in layouts:
         if layout.on_stages and needs_other_stages(layout):
             group = layout.on_stages.group
@@ -134,7 +140,10 @@ def meet_holders(layouts: Iterable[Layout], purpose: str) -> None:
         if layout.sharded:
             group = layout.sharded.group
             shards[group.members] = group, f"The state is sharded over {group.size} replicas"
-    for group, reason in (*groups.values(), *shards.values()):
+        if layout.sliced:
+            group = layout.sliced.group
+            slices[group.members] = group, f"The weights are sliced over {group.size} workers"
+    for group, reason in (*groups.values(), *shards.values(), *slices.values()):
         require_everyone(group, purpose, reason)
 
 
@@ -166,7 +175,14 @@ def _shards(layout: Layout, mine: np.ndarray) -> _Pieces:
     assert layout.sharded
     counts = [len(run) for run in layout.sharded.runs]
     own = mine.reshape(-1)[: len(layout.sharded.mine)]
-    return _Pieces(layout.sharded.group, counts, layout.shape, own)
+    return _Pieces(layout.sharded.group, counts, layout.slice_shape, own)
+
+
+def _slices(sliced: Sliced, mine: np.ndarray) -> _Pieces:
+    """They are joined with their axis first."""
+    rows = np.moveaxis(mine, sliced.axis, 0)
+    counts = [length * math.prod(rows.shape[1:]) for length in sliced.lengths]
+    return _Pieces(sliced.group, counts, (sliced.length, *rows.shape[1:]), rows)
 
 
 def _rows(group: ProcessGroup, mine: np.ndarray) -> _Pieces:
@@ -195,7 +211,7 @@ def _join(values: dict[int, _Pieces]) -> dict[int, np.ndarray]:
         bucket = dict(items[place] for place in places)
         group = next(iter(bucket.values())).group
         lengths = np.array([np.multiply(v.counts, v.mine.itemsize) for v in bucket.values()])
-        data = np.concatenate([v.mine.reshape(-1).view(np.uint8) for v in bucket.values()])
+        data = np.concatenate([v.mine.ravel().view(np.uint8) for v in bucket.values()])
         if lengths.any():
             with group.uncounted(), group.on_cpu():
                 data = internals.as_array(

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tfdist import internals, micro_batch
 from tfdist.comm import ProcessGroup, functional
-from tfdist.comm.meeting import require_same
+from tfdist.comm.meeting import meet, require_same
 from tfdist.errors import UsageError
 from tfdist.graph import stored
 from tfdist.sharding import slots
+from tfdist.sharding.digests import checksum
 from tfdist.sharding.layout import OnStages, layout_of, mark_on_stages
 from tfdist.sharding.mesh import Mesh
 from tfdist.types import Variable
@@ -43,10 +44,13 @@ def create(mesh: Mesh, stock: Callable[..., tf.Variable], **options: Any) -> tf.
         value = tf.convert_to_tensor(
             initial() if callable(initial) else initial, options.get("dtype")
         )
-        require_same(mesh.world, "the creation of a variable", [describe(value)])
-        value = for_rank(
-            options.get("name"), functional.broadcast(mesh.world, value), mesh.batch.rank
-        )
+        topic, facts = "the creation of a variable", [describe(value)]
+        everyone = meet(mesh.world, topic, [facts, checksum(value)])
+        if any(theirs[0] != facts for theirs in everyone):
+            require_same(mesh.world, topic, facts)
+        if any(theirs != everyone[0] for theirs in everyone):  # constants and seeds need no message
+            value = functional.broadcast(mesh.world, value)
+        value = for_rank(options.get("name"), value, mesh.batch.rank)
         return stock(**{**options, "initial_value": value})
 
 
@@ -99,7 +103,7 @@ def place_weights(mesh: Mesh, wanted: Sequence[tuple[keras.Variable, tuple[int, 
     deferred = mesh.world.all_gather_object("the placement of weights", deferred)[0]
     for (variable, stages), is_deferred in zip(fresh, deferred, strict=True):
         root = stages[0] if is_deferred else 0
-        is_alone = stages == (root,) and mesh.batch.size == 1
+        is_alone = stages == (root,) and mesh.world.size == mesh.stages.size
         value = (
             None if is_alone or layout_of(variable).sharded else _from(mesh.world, root, variable)
         )

@@ -65,7 +65,7 @@ class BaseStrategy(tf.distribute.Strategy):
 
     @property
     def stage(self) -> int:
-        """This worker's stage, from 0. A replica's stages have consecutive ranks."""
+        """This worker's stage, from 0. The workers of a replica have consecutive ranks."""
         return self.mesh.stages.rank
 
     @property
@@ -116,7 +116,7 @@ class BaseStrategy(tf.distribute.Strategy):
     ) -> DistributedDataset:
         """Splits each of the dataset's batches over the replicas."""
         meet(self.transport, "the distribution of global batches", None)
-        return DistributedDataset(dataset, self.replicas, self.stages, is_global=True)
+        return DistributedDataset(dataset, self.replicas, self.mesh.replica, is_global=True)
 
     @_as_written
     def distribute_datasets_from_function(
@@ -128,7 +128,9 @@ class BaseStrategy(tf.distribute.Strategy):
         meet(self.transport, "`distribute_datasets_from_function`", None)
         count = self.replicas.size
         context = tf.distribute.InputContext(count, self.replicas.rank, count)
-        return DistributedDataset(dataset_fn(context), self.replicas, self.stages, is_global=False)
+        return DistributedDataset(
+            dataset_fn(context), self.replicas, self.mesh.replica, is_global=False
+        )
 
     def experimental_distribute_values_from_function(
         self, value_fn: Callable[[tf.distribute.experimental.ValueContext], T]
@@ -146,12 +148,11 @@ class BaseStrategy(tf.distribute.Strategy):
     def create_variable(self, create: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         return variables.create(self.mesh, create, **options)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """The context of the function that `run` calls."""
+    def call_in_replica(self, function: Callable[[], T]) -> T:
+        """What `run` does with its function."""
         graph.mark_lockstep()
         with _ReplicaContext(self, self.replicas.rank):
-            yield
+            return function()
 
     def entered(self) -> contextlib.AbstractContextManager[object]:
         inside = tf.distribute.get_strategy() is self

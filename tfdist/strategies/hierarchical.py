@@ -14,8 +14,9 @@ from tfdist.optimizers import channel, hierarchy
 from tfdist.optimizers.wrapper import find
 from tfdist.runtime import cluster
 from tfdist.sharding.mesh import Hierarchy
+from tfdist.strategies import arrangement
 from tfdist.strategies.data_parallel import DataParallelStrategy
-from tfdist.strategies.mesh import MeshStrategy, divisors, workers_per_replica
+from tfdist.strategies.mesh import MeshStrategy
 
 _MODES = ("sync", "async", "periodic")
 
@@ -66,16 +67,18 @@ class HierarchicalStrategy(DataParallelStrategy):
         bucket_bytes: int = buckets.DEFAULT_BUCKET_BYTES,
         timeout: float = comm.DEFAULT_TIMEOUT,
     ) -> None:
-        size, workers = cluster.detect().size, workers_per_replica(stages)
+        size = cluster.detect().size
+        workers = arrangement.fitting(size, stages=stages).stages
+        fits = ", ".join(map(str, arrangement.divisors(size, workers)))
         if size % require_count("group_size", group_size):
             raise UsageError(
                 f"A group size of {group_size} does not divide the number of workers, {size}. Use "
-                f"one of {divisors(size, workers)}, or start a multiple of {group_size} workers."
+                f"one of {fits}, or start a multiple of {group_size} workers."
             )
         if group_size % workers:
             raise UsageError(
                 f"A group of {group_size} workers cannot hold whole pipelines of {stages} stages. "
-                f"Use one of {divisors(size, workers)} as `group_size`."
+                f"Use one of {fits} as `group_size`."
             )
         self._settings = _settings(mode, period, global_period, delay_compensation, relay)
         _check_compressors(mode, inside, between)

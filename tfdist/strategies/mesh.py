@@ -1,7 +1,9 @@
 """The strategy for any layout. The other strategies are choices of its arguments."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import keras
 
@@ -10,35 +12,48 @@ from tfdist.comm import buckets
 from tfdist.comm.meeting import require_same
 from tfdist.engine import Step
 from tfdist.engine.batches import Batch
-from tfdist.errors import UsageError, require_count
+from tfdist.errors import require_count
 from tfdist.optimizers.wrapper import wrappers
 from tfdist.parallel import backward
 from tfdist.parallel.data import WholeModel
 from tfdist.parallel.fsdp import BackwardPass, Sharder
 from tfdist.parallel.pipeline.pipeline import Pipeline, PipelineOptions
+from tfdist.parallel.tensor.rules import Rules, UserRules
+from tfdist.parallel.tensor.slicer import Slicer
 from tfdist.runtime import cluster
+from tfdist.runtime.launch import events
 from tfdist.sharding import layout, variables
 from tfdist.sharding.layout import Layout
 from tfdist.sharding.mesh import Mesh
-from tfdist.strategies import summary
+from tfdist.strategies import arrangement, summary
 from tfdist.strategies.base import BaseStrategy
 from tfdist.types import Nest, Variable
 
 DEFAULT_MIN_SHARD_SIZE = 2**16
 
+T = TypeVar("T")
+
 
 class MeshStrategy(BaseStrategy):
-    """Arranges the workers along the axes `data`, `fsdp` and `stages`, and trains as one device.
+    """Arranges the workers along the axes `data`, `fsdp`, `stages` and `tensor`.
 
-    Each `stages` consecutive workers form one replica of the model, and the replicas share each
-    batch. Each `fsdp` consecutive replicas store one copy of the model between them. Without a
-    launcher there is one worker, which holds everything and runs all pieces of a pipeline in turn.
+    Each `tensor` consecutive workers compute the same layers on slices of their weights. `stages`
+    such groups form one replica of the model, and the replicas share each batch. Each `fsdp`
+    consecutive replicas store one copy of the model between them. The result is one device's.
+
+    Without a launcher there is one worker, which holds everything and runs all pieces of a pipeline
+    in turn.
 
     Args:
         fsdp: The replicas over which weights, gradients and optimizer state are sharded. -1 takes
             all of them.
-        min_shard_size: A weight with fewer elements than this stays whole under `fsdp`.
-        stages: The workers of one replica. With 1, `splits` may have any length.
+        tensor: The workers over which attention heads, feed-forward units and the vocabulary are
+            sliced. They exchange activations in every layer, so keep them on one host.
+        rules: How to slice the weights of your own layers: a dict from a layer's class or name to
+            `"auto"`, or to a dict from its weights' names to an axis or None. Or a
+            `keras.distribution.LayoutMap`, which says how to store what is not sliced otherwise.
+        min_shard_size: A weight with fewer elements stays whole under `fsdp` and `tensor`.
+        stages: The stages of one replica. With 1, `splits` may have any length.
         micro_batches: Into how many runs of rows a replica's part of a batch is cut.
         schedule: `gpipe`, `1f1b`, `sequential`, `interleaved` or `zero_bubble`.
         splits: For each piece but the first, the layer that starts it. `None` balances the cost.
@@ -67,9 +82,11 @@ class MeshStrategy(BaseStrategy):
         self,
         *,
         fsdp: int = 1,
+        tensor: int = 1,
         stages: int = 1,
         micro_batches: int = 1,
         min_shard_size: int = DEFAULT_MIN_SHARD_SIZE,
+        rules: UserRules | None = None,
         schedule: str = "1f1b",
         splits: Sequence[str] | None = None,
         chunks: int = 1,
@@ -81,17 +98,19 @@ class MeshStrategy(BaseStrategy):
         options = PipelineOptions(stages, micro_batches, schedule, splits, chunks, recompute)
         self.bucket_bytes = require_count("bucket_bytes", bucket_bytes)
         self.micro_batches = micro_batches
-        workers = workers_per_replica(stages)
-        fsdp = _replicas_per_group(fsdp, workers)
+        sizes = arrangement.fitting(cluster.detect().size, fsdp, stages, tensor)
         require_count("min_shard_size", min_shard_size, 0)
+        known = Rules(rules)
         world = comm.connect(transport, timeout)
-        if fsdp > 1:
-            sharding = f"{fsdp=} {min_shard_size=} {bucket_bytes=}"
+        if sizes.fsdp * sizes.tensor > 1:
+            sharding = f"fsdp={sizes.fsdp} {tensor=} {min_shard_size=} {bucket_bytes=}"
             require_same(world, "the options of sharding", [sharding])
         if options.is_pipeline:
             require_same(world, "the pipeline's options", [str(options)])
-        super().__init__(Mesh.over(world, fsdp, workers, bucket_bytes))
-        self._sharder = Sharder(self.mesh, min_shard_size) if fsdp > 1 else None
+        super().__init__(Mesh.over(world, sizes.fsdp, sizes.stages, sizes.tensor, bucket_bytes))
+        events.emit(remember={"multiple": max(1, fsdp) * stages * tensor})  # for an elastic job
+        self._sharder = Sharder(self.mesh, min_shard_size) if self.mesh.has_shards else None
+        self._slicer = Slicer(self, known)
         self._replica = (
             Pipeline(self, options) if options.is_pipeline else WholeModel(self, recompute)
         )
@@ -142,50 +161,23 @@ class MeshStrategy(BaseStrategy):
     def place(self, model: keras.Model, batch: Nest = None) -> None:
         if self._sharder:
             self._sharder.shard_the_rest(model)
+        if not self._slicer.place(model, batch):
+            return  # it takes a batch to trace the model
         self._replica.place(model, batch)
         if self._sharder:
             self._sharder.form_units(model)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        is_own_loop = self._sharder and not micro_batch.current()
-        with (
-            backward.rewriting([BackwardPass]) if is_own_loop else contextlib.nullcontext(),
-            super().running(),
-        ):
-            yield
+    def call_in_replica(self, function: Callable[[], T]) -> T:
+        call = functools.partial(super().call_in_replica, function)
+        with self.within_stage() if self.mesh.tensor.size > 1 else contextlib.nullcontext():
+            if micro_batch.current():  # a step arranges the rest by itself
+                return call()
+            if self.mesh.fsdp.size > 1:
+                call = backward.rewriting([BackwardPass])(call)
+            return self._replica.call(call)
 
     def step_of(self, model: keras.Model) -> Step:
         return self._replica.step_of(model)
 
     def predict_part(self, model: keras.Model, batch: Batch) -> Nest:
         return self._replica.predict_part(model, batch)
-
-
-def workers_per_replica(stages: int) -> int:
-    """Refuses a job that `stages` does not divide. A single worker runs all stages."""
-    size = cluster.detect().size
-    if size > 1 and size % require_count("stages", stages):
-        raise UsageError(
-            f"{size} workers cannot be divided into pipelines of {stages} stages. Use one of "
-            f"{divisors(size)} as `stages`, or start a multiple of {stages} workers."
-        )
-    return 1 if size == 1 else stages
-
-
-def _replicas_per_group(fsdp: int, workers: int) -> int:
-    """Refuses a job whose replicas `fsdp` does not divide. A single worker holds all shards."""
-    size = cluster.detect().size
-    replicas = size // workers
-    if fsdp == -1 or (require_count("fsdp", fsdp) and size == 1):
-        return replicas
-    if replicas % fsdp:
-        raise UsageError(
-            f"{replicas} replicas cannot be divided into groups of {fsdp} shards. Use one of "
-            f"{divisors(replicas)} as `fsdp`, or start a multiple of {fsdp * workers} workers."
-        )
-    return fsdp
-
-
-def divisors(count: int, step: int = 1) -> str:
-    return ", ".join(str(n) for n in range(step, count + 1, step) if count % n == 0)

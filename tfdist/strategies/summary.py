@@ -6,10 +6,12 @@ import keras
 import tensorflow as tf
 
 from tfdist import internals
+from tfdist.comm.scaling import sum_dtype
 from tfdist.errors import UsageError
-from tfdist.optimizers.gradients import sum_dtype
 from tfdist.optimizers.wrapper import wrappers
+from tfdist.parallel.pipeline.network import crossing
 from tfdist.parallel.pipeline.passes import PartitionedModel
+from tfdist.parallel.tensor import slicer
 from tfdist.sharding.layout import Layout, layout_of
 from tfdist.sharding.mesh import Mesh
 
@@ -25,8 +27,8 @@ def describe(mesh: Mesh, model: keras.Model, partitioned: PartitionedModel | Non
     return "\n\n".join(
         [
             _axes(mesh),
-            _table(("Layer", "Weights", "Layout"), _layers(model)),
-            _table(heads, stages),
+            table(("Layer", "Weights", "Layout"), _layers(model, mesh)),
+            table(heads, stages),
             " ".join(_notes(mesh, model, partitioned)),
         ]
     )
@@ -38,15 +40,18 @@ def _axes(mesh: Mesh) -> str:
         data += f" in groups of {mesh.hierarchy.group.size}"
     if mesh.fsdp.size > 1:
         data += f" x fsdp={mesh.fsdp.size}"
-    return f"Mesh: {data} x stages={mesh.stages.size}, {workers} worker{'s' * (workers > 1)}"
+    inner = f"stages={mesh.stages.size}" + f" x tensor={mesh.tensor.size}" * (mesh.tensor.size > 1)
+    return f"Mesh: {data} x {inner}, {workers} worker{'s' * (workers > 1)}"
 
 
-def _layers(model: keras.Model) -> Iterator[tuple[str, ...]]:
+def _layers(model: keras.Model, mesh: Mesh) -> Iterator[tuple[str, ...]]:
     for layer in internals.layers(model):
         inner = {id(w) for each in internals.layers(layer)[1:] for w in each.weights}
-        if own := [layout_of(weight) for weight in layer.weights if id(weight) not in inner]:
-            kinds = dict.fromkeys(layout.describe() for layout in own)
-            yield layer.name, f"{sum(layout.size for layout in own):,}", "; ".join(kinds)
+        if own := [weight for weight in layer.weights if id(weight) not in inner]:
+            kinds = list(dict.fromkeys(layout_of(weight).describe() for weight in own))
+            if mesh.tensor.size > 1 and not any(map(slicer.is_in_region, own)):
+                kinds.append("computes on whole weights")
+            yield layer.name, f"{sum(layout_of(w).size for w in own):,}", "; ".join(kinds)
 
 
 def _stage(
@@ -67,40 +72,38 @@ def _stage(
     gradients = sum(
         each.size
         * sum_dtype(dtype).size
-        * (inside * (1 if each.sharded else 2) + 2 * between / _parts(each))
+        * (inside * (1 if each.sharded else 2) / _slices(each) + 2 * between / _parts(each))
         for each, dtype in on_stage(model.trainable_weights)
     )
     row = [
         str(stage),
-        _size(held(model.weights)),
-        _size(held(optimizer.variables)) if optimizer and optimizer.built else "not built yet",
-        _size(gradients),
+        size(held(model.weights)),
+        size(held(optimizer.variables)) if optimizer and optimizer.built else "not built yet",
+        size(gradients),
     ]
     if shards > 1:
         width = tf.as_dtype(model.compute_dtype).size
         sharded = [(each, dtype) for each, dtype in on_stage(model.weights) if each.sharded]
-        once = sum(each.size * dtype.size for each, dtype in sharded)
-        twice = sum(2 * each.size * min(dtype.size, width) for each, dtype in sharded)
-        row.append(_size(inside * (once if partitioned else twice)))
-    return (*row, _size(_activations(partitioned, stage))) if partitioned else tuple(row)
+        once = sum(each.size / _slices(each) * dtype.size for each, dtype in sharded)
+        twice = sum(2 * x.size / _slices(x) * min(dtype.size, width) for x, dtype in sharded)
+        row.append(size(inside * (once if partitioned else twice)))
+    return (*row, size(_activations(partitioned, stage))) if partitioned else tuple(row)
 
 
-def _parts(layout: Layout) -> int:
-    return layout.sharded.group.size if layout.sharded else 1
+def _slices(layout: Layout) -> float:
+    """The whole over the largest slice."""
+    return layout.sliced.length / max(layout.sliced.lengths) if layout.sliced else 1
+
+
+def _parts(layout: Layout) -> float:
+    return _slices(layout) * (layout.sharded.group.size if layout.sharded else 1)
 
 
 def _activations(partitioned: PartitionedModel, stage: int) -> int:
     """The bytes for one row: outputs that other stages use, and the gradients of inputs."""
     calls = partitioned.network.calls
     stages = [partitioned.plan.stage_of(partitioned.owners[call.site]) for call in calls]
-    links = {
-        (value, stages[user])
-        for user, call in enumerate(calls)
-        for value in call.inputs
-        if value.source >= 0 and stages[value.source] != stages[user]
-    }
-    width = tf.as_dtype(partitioned.model.compute_dtype).size
-    return width * sum(value.size for value, to in links if stage in (stages[value.source], to))
+    return tf.as_dtype(partitioned.model.compute_dtype).size * crossing(calls, stages, stage)
 
 
 def _notes(mesh: Mesh, model: keras.Model, partitioned: PartitionedModel | None) -> Iterator[str]:
@@ -111,11 +114,13 @@ def _notes(mesh: Mesh, model: keras.Model, partitioned: PartitionedModel | None)
     chain = wrappers(getattr(model, "optimizer", None))
     for wrapper in (each for each in chain if each.claims("stage_exchange")):
         yield f"{type(wrapper).__name__} changes what is sent; `strategy.bytes_sent` measures that."
+    if mesh.tensor.size > 1:
+        yield "The `tensor` axis also exchanges activations; `tfdist.plan` counts those."
     if mesh.hierarchy:
         yield "A group's first worker sends more than this, and the others less."
 
 
-def _size(count: float) -> str:
+def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.{unit != 'B':d}f} {unit}"
@@ -123,7 +128,7 @@ def _size(count: float) -> str:
     return f"{count:,.1f} GiB"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [heads, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

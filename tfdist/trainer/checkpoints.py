@@ -36,12 +36,15 @@ class PlannedCheckpoints(Checkpointer):
             self._job.plan.saves(before.updates, now.updates) if has_trained else self._saves_first
         )
 
-    def capture(self, now: Position, is_due: bool, is_last: bool) -> Captured:
+    def note_save(self, now: Position) -> None:
         self._saves_first = False
         self._reporters.note(f"Saving ckpt-{now.updates}.")
+
+    def capture(self, now: Position, is_due: bool, is_last: bool) -> Captured:
         notes = Notes(
             job=Identity(class_names=list(self._job.images.description.class_names)),
             progress=self._progress.notes(),
+            data_seed=self._job.seed,
             is_planned=is_due,
             phase=self._job.phase,
         )

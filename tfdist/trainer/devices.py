@@ -5,13 +5,12 @@ import gc
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 
 from tfdist.errors import UsageError
 from tfdist.flags import Config
 from tfdist.flags.option import spelt
-from tfdist.runtime import cluster
+from tfdist.runtime import cluster, quiet
 from tfdist.runtime.launch import cores
 
 _FOR_GPUS = ("on_demand", "available_memory_proportion", "enable_half_partials")
@@ -38,7 +37,7 @@ def start(config: Config, place: cluster.Cluster) -> Config:
 def load_tensorflow() -> list[object]:
     """Imports TensorFlow without its start-up log, and returns the GPUs that it can use."""
     cores.prefer_fast_kernels()
-    with _quietly(), _without_collecting():
+    with quiet.importing(), _without_collecting():
         import tensorflow as tf
 
         return tf.config.list_physical_devices("GPU")
@@ -61,7 +60,8 @@ def _claim(config: Config, place: cluster.Cluster, gpus: list[object]) -> None:
     if config.precision.enable_half_partials:
         os.environ.update({f"TF_FP16_{op}_USE_FP32_COMPUTE": "0" for op in ("CONV", "MATMUL")})
     if shares := options.available_memory_proportion:
-        stage, total = place.rank % config.pipeline.shards, _gpu_mebibytes()
+        slices = config.workers.tensor_parallel
+        stage, total = place.rank // slices % config.pipeline.shards, _gpu_mebibytes()
         mine = shares * 2 if len(shares) == 1 else shares[2 * stage : 2 * stage + 2]
         for name, share in zip(_WORKSPACES, mine, strict=True):
             os.environ[name] = str(int(share * total))
@@ -91,24 +91,3 @@ def _without_collecting() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Hides TensorFlow's start-up log, unless the import fails or the user has set its level."""
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
-        yield
-        return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    stderr = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except BaseException:
-            held.seek(0)
-            os.write(stderr, held.read())
-            raise
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)

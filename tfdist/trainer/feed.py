@@ -74,6 +74,9 @@ class Feed:
     ) -> tf.data.Dataset:
         """Endless micro-batches after the first `done`. `shares` maps labels to dense targets."""
         size, options = self._config.training.batch_size, self._config.preprocessing
+        is_elastic = bool(self._config.workers.min_replicas)
+        total = size * (self._config.workers.replicas if is_elastic else share.readers)
+        size = len(streams.rows_of(share.rank, share.readers, total))
         if self._config.data.synthetic_data:
             return (
                 self._blanks(images)
@@ -99,7 +102,8 @@ class Feed:
             share.seed,
             share.rank,
             share.readers,
-            start=done * size * share.readers,
+            total=total,
+            start=done * total,
             distort=not options.train_with_valid_preprocessing,
             keyed=not is_as_read,
             **self._reading(),

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfdist import files, graph, models
 from tfdist.data import ImageSet
 from tfdist.engine.dataset import DistributedDataset
+from tfdist.errors import UsageError
 from tfdist.flags import Config
 from tfdist.flags.option import spelt
 from tfdist.keras_compat import agreement
@@ -67,6 +68,7 @@ class Job:
         if self.layout.problem:
             self.layout.check(network.build(config, description))
         self.strategy = self.layout.strategy()
+        _check_replicas(config, self.strategy.replicas.size)
         agreement.require_same(
             self.strategy.transport, "the options", _shared_facts(config, images)
         )
@@ -202,6 +204,15 @@ class Job:
     def _ahead(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         depth = self.config.data.prefetch_depth
         return batches.prefetch(depth) if depth else batches
+
+
+def _check_replicas(config: Config, count: int) -> None:
+    least, rows = config.workers.min_replicas, config.workers.replicas * config.training.batch_size
+    if least and not least <= count <= rows:
+        raise UsageError(
+            f"The launcher started {count} replicas, but this run takes {least} (--min-replicas) "
+            f"to {rows} (one for each row). Change the launcher's --min-nproc or --nproc."
+        )
 
 
 def _shared_facts(config: Config, images: ImageSet) -> list[str]:

@@ -66,8 +66,11 @@ class Layout:
         options = link | cuts if self.is_cut else link
         if self._config.hierarchy.group_size:
             return exchange.hierarchy(self._config, **options)
-        if (fsdp := self._workers.fsdp) > 1:
-            return MeshStrategy(fsdp=fsdp, min_shard_size=self._workers.min_shard_size, **options)
+        axes: dict[str, Any] = {"fsdp": self._workers.fsdp, "tensor": self._workers.tensor_parallel}
+        if max(axes.values()) > 1:
+            if self._workers.min_replicas and axes["fsdp"] == self._workers.replicas > 1:
+                axes["fsdp"] = -1  # all that there are
+            return MeshStrategy(min_shard_size=self._workers.min_shard_size, **(axes | options))
         if self.is_cut:
             return tfdist.PipelineStrategy(*cuts.values(), **link)
         return tfdist.DataParallelStrategy(**link)

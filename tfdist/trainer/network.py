@@ -26,9 +26,7 @@ _POLICIES = {
 def build(config: Config, images: Description) -> keras.Model:
     """Builds the network, and freezes the variables that `--variable-filter` leaves out."""
     keras.config.set_dtype_policy(_POLICIES[str(config.precision.precision)])
-    height, width, channels = images.shape
-    shape = height, width, 4 if config.preprocessing.fused_preprocessing else channels
-    name = config.model.model
+    shape, name = input_shape(config, images), config.model.model
     if name in BUILT_IN:
         network = getattr(models, name)(shape, images.classes, **_arguments(config, images))
     elif is_own(name):
@@ -44,6 +42,11 @@ def build(config: Config, images: Description) -> keras.Model:
     if config.model.freeze_epochs:
         models.freeze_base(network)()  # it refuses a network that cannot be frozen
     return network
+
+
+def input_shape(config: Config, images: Description) -> tuple[int, int, int]:
+    height, width, channels = images.shape
+    return height, width, 4 if config.preprocessing.fused_preprocessing else channels
 
 
 def with_input_settled(config: Config, images: Description, network: keras.Model) -> Config:

@@ -10,7 +10,7 @@ import keras
 
 import tfdist
 from tfdist import files
-from tfdist.checkpoint import file
+from tfdist.checkpoint import file, folder
 from tfdist.checkpoint.saving import Saving
 from tfdist.errors import DivergenceError
 from tfdist.trainer import callbacks, checkpoints
@@ -24,12 +24,14 @@ from tfdist.trainer.start import Start
 
 
 def train(job: Job, start: Start, command_line: str) -> None:
-    config, earlier = job.config, None
-    mine = start.resumed_at, start.reader and str(start.reader.path), start.is_whole
+    config, earlier, is_planned = job.config, None, False
+    source = start.reader.path if start.reader else None  # on the chief
+    mine = start.resumed_at, source and str(source), start.is_whole
     resumed_at, path, is_whole = job.from_chief("the start of the run", mine)
     if path:
         notes = checkpoints.load(job, start.reader, is_whole).notes
         earlier = cast(ProgressNotes, notes.get("progress")) if is_whole else None
+        is_planned = is_whole and notes.get("is_planned", False)
         start.reader = None  # or its file would stay open for the whole run
     with Reporters() as reporters, contextlib.ExitStack() as stack:
         reporting = Reporting(job, reporters, command_line, resumed_at)
@@ -40,6 +42,8 @@ def train(job: Job, start: Start, command_line: str) -> None:
         if path:
             reporters.log(f"{'Resuming' if is_whole else 'Starting'} from {path}.")
         place = reporting.home
+        if is_planned and place and source and source.parent == folder.of_snapshots(place):
+            files.copy_missing(source.parent, place)  # its own write may have failed
         if place is None and (config.checkpoints.weight_avg_N or config.checkpoints.weight_avg_exp):
             place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         progress = Progress(job, resumed_at or 0, reporters, earlier)

@@ -45,13 +45,16 @@ class Start:
         record = saved.record(run) if (run / saved.FIRST).exists() else {}
         seed = record.get("data_seed") if seed is None else seed
         is_unfinished = events.recall("run") or not (run / "model.keras").exists()
-        if is_unfinished and not folder.numbered(run):  # it ended before its first checkpoint
+        place = folder.newest(run)
+        if is_unfinished and not folder.numbered(place):  # it ended before its first checkpoint
             source = saved.record(run, first=True).get("init_path") if record else init_path
             return cls._from_weights(seed, 0, source)
-        reader, damaged = folder.latest(run)
+        reader, damaged = folder.latest(place)
         checkpoint = reader.checkpoint
-        _require_continuation(config, plan, record, checkpoint.iteration)
-        dataset.require_same_held_out(config, images, record)
+        seed = checkpoint.notes.get("data_seed") if seed is None else seed
+        if record or place == run:  # or the run directory was lost with its host
+            _require_continuation(config, plan, record, checkpoint.iteration)
+            dataset.require_same_held_out(config, images, record)
         notices = (
             *damaged,
             *compare_classes(checkpoint.notes, run, images),

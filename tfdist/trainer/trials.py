@@ -3,17 +3,21 @@
 import math
 import time
 
+import keras
 import tensorflow as tf
 
-from tfdist import graph
+from tfdist import graph, planner
+from tfdist.data import Description
+from tfdist.errors import UsageError
 from tfdist.flags import Config
-from tfdist.trainer import dataset, network, pretrained
+from tfdist.trainer import dataset, network, pretrained, update
 from tfdist.trainer.job import Job
 from tfdist.trainer.layout import Layout
 from tfdist.trainer.plan import Plan
 from tfdist.trainer.reports import Reporters, opening, stages, summary
 from tfdist.trainer.reports.console import Console
 from tfdist.trainer.reports.run_directory import RunDirectory
+from tfdist.trainer.schedules import LearningRate
 
 _BATCHES = 512
 
@@ -37,6 +41,26 @@ def dry_run(config: Config, plan: Plan, command_line: str) -> None:
             directory.log(f"{command_line}\n{summary.variables(model)}")
         reporters.log(summary.settings(config, images, plan, model, run))
         stages.report(layout, model, reporters, None if config.sources.restore_path else run)
+        if config.size > 1:
+            reporters.log(_layouts(config, plan, images))
+
+
+def _layouts(config: Config, plan: Plan, images: Description) -> str:
+    """The table of `tfdist.plan`, for this run's workers and its global batch."""
+
+    def build() -> keras.Model:
+        model, rate = network.build(config, images), LearningRate(config.schedule, plan)
+        model.compile(update.build(config, plan, rate, images.kind == "imagenet", 0))
+        return model
+
+    rows = config.workers.replicas * config.training.batch_size * Layout(config).micro_batches
+    pictures = tf.TensorSpec([rows, *network.input_shape(config, images)])
+    size = config.workers.min_shard_size
+    try:
+        layouts = planner.plan(build, (pictures,), workers=config.size, min_shard_size=size)
+    except UsageError as error:
+        return f"There is no table of layouts. {error}"
+    return f"{layouts}\nThe axes are --fsdp, --shards for stages, and --tensor-parallel."
 
 
 @graph.plain_errors()

@@ -53,7 +53,9 @@ def windows(data: Data, strategy: MeshStrategy, length: int) -> Iterator[Window]
             yield Window(dataset, mine)
             continue
         parts = [_all_gather(strategy.replicas, spec, part) for part in mine]
-        shard = DistributedDataset(dataset, strategy.replicas, strategy.stages, is_global=False)
+        shard = DistributedDataset(
+            dataset, strategy.replicas, strategy.mesh.replica, is_global=False
+        )
         yield Window(shard, list(itertools.chain(*parts)))
     raise UsageError("`data` gave no batch. If it is a generator, make a new one.")
 

@@ -15,16 +15,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.comm import chunks, host
-from tfdist.comm.host import HostFunction, on_host
+from tfdist.comm.host import filled_on_host, on_host
 from tfdist.comm.packing import static_bytes
-from tfdist.comm.process_group import ProcessGroup, Work
+from tfdist.comm.process_group import ProcessGroup
 from tfdist.comm.transports.backoff import Backoff
 from tfdist.comm.transports.mpi_progress import ProgressThread
 from tfdist.comm.transports.shared_memory import SharedMemoryReducer
+from tfdist.comm.work import Work
 from tfdist.errors import MismatchError, WorkerError
 from tfdist.runtime.control.channel import LEAVING_SECONDS
 from tfdist.runtime.control.mpi import World
-from tfdist.types import Scalar
+from tfdist.types import Count, Scalar
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -38,6 +39,8 @@ _MIN_BLOCK_BYTES, _MAX_BLOCKS = 32 << 10, 8
 # Where a process may not read another's memory, as in many containers, MPICH passes a message
 # through a queue of small cells, one for each poll. So many polls after a sleep empty that queue.
 _BURST_POLLS = 64
+# From this size on, a broadcast in shared memory is worth the dearer call that copies nothing.
+_LARGE_BROADCAST_BYTES = 1 << 20
 
 
 class MpiProcessGroup(ProcessGroup):
@@ -68,27 +71,68 @@ class MpiProcessGroup(ProcessGroup):
 
     @property
     def shares_memory(self) -> bool:
-        return self._reducer is not None
+        return self.size > 1 and self._reducer is not None
 
-    def iallreduce(self, flat: tf.Tensor) -> Work:
+    def iallreduce(self, flat: tf.Tensor) -> Work[tf.Tensor]:
+        what = _allreduce_of(flat.shape.num_elements() or 0, flat.dtype, "sum")
+        calls = functools.partial(self._allreduces, op="sum")
+        return self._start(what, calls, flat, self._ring_bytes(flat))
+
+    def ireduce_scatter(self, flat: tf.Tensor) -> Work[tf.Tensor]:
+        def calls(mine: np.ndarray, theirs: np.ndarray) -> Requests:
+            yield self._comm.Ialltoall(mine, theirs)
+
+        if self.shares_memory or chunks.is_large(flat):
+            return super().ireduce_scatter(flat)
+        what = f"a reduce-scatter of {flat.shape[0]:,} {flat.dtype.name}{self._subject}"
+        started = self._start(what, calls, flat, static_bytes(flat) // self.size * (self.size - 1))
+        return started.then(lambda terms: tf.add_n(tf.split(terms, self.size)))
+
+    def iallgather(self, flat: tf.Tensor, sizes: Sequence[int]) -> Work[tf.Tensor]:
+        def calls(mine: np.ndarray, joined: np.ndarray) -> Requests:
+            """MPICH's all-gather takes many rounds. Several at once would all end late."""
+            counts, data = [size * mine.itemsize for size in sizes], mine.view(np.uint8)
+            same = [data.size] * self.size, [0] * self.size
+            yield self._comm.Ialltoallv((data, same), (joined.view(np.uint8), counts))
+
+        if sum(sizes) * flat.dtype.size > chunks.MAX_BYTES:
+            return super().iallgather(flat, sizes)
+        what = f"an all-gather of {sum(sizes):,} {flat.dtype.name}{self._subject}"
+        return self._start(what, calls, flat, (self.size - 1) * static_bytes(flat), sum(sizes))
+
+    def _start(
+        self,
+        what: str,
+        calls: Callable[[np.ndarray, np.ndarray], Requests],
+        flat: tf.Tensor,
+        sent: Count,
+        size: int | None = None,
+    ) -> Work[tf.Tensor]:
+        """`calls` reads `flat`, and fills a vector of `size` elements, or else of as many."""
+        dtype, shape = flat.dtype, flat.shape if size is None else [size]
+
         def begin(mine: np.ndarray) -> np.int64:
-            total, what = host.empty_like(mine), _allreduce_of(mine.size, flat.dtype, "sum")
-            ticket = next(self._tickets)
-            wait = self._begin(what, self._allreduces(mine, total, "sum"))
-            self._begun[ticket] = total, wait, mine  # MPI reads `mine`, and mpi4py does not keep it
+            result = host.empty(mine.nbytes if size is None else size * mine.itemsize)
+            result, ticket = result.view(mine.dtype), next(self._tickets)
+            wait = self._begin(what, calls(mine, result))
+            self._begun[ticket] = (
+                result,
+                wait,
+                mine,
+            )  # MPI reads `mine`, and mpi4py does not keep it
             return np.int64(ticket)
 
         def finish(ticket: np.ndarray) -> np.ndarray:
-            total, wait, _ = self._begun.pop(int(ticket))
+            result, wait, _ = self._begun.pop(int(ticket))
             wait()
-            return total
+            return result
 
-        def wait_in_graph() -> tf.Tensor:
-            total = self._ordered(lambda: on_host(finish, [ticket], flat.dtype), 0)
-            return tf.ensure_shape(total, flat.shape)
+        def wait_in_graph(handles: Sequence[tf.Tensor]) -> tf.Tensor:
+            return tf.ensure_shape(self._ordered(lambda: on_host(finish, handles, dtype), 0), shape)
 
-        ticket = self._ordered(lambda: on_host(begin, [flat], tf.int64), self._ring_bytes(flat))
-        return Work(ticket, wait_in_graph)
+        ticket = self._ordered(lambda: on_host(begin, [flat], tf.int64), sent)
+        ticket.set_shape([])
+        return Work(ticket, [ticket], wait_in_graph)
 
     def can_sum_unpacked(self, tensors: Sequence[tf.Tensor]) -> bool:
         sizes = [tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors]
@@ -121,11 +165,13 @@ class MpiProcessGroup(ProcessGroup):
         barrier = functools.partial(self._barrier, what)
         assert reducer
 
-        def allgather(*arrays: np.ndarray) -> list[np.ndarray]:
-            return [reducer.join(*pair, barrier) for pair in zip(arrays, runs, strict=True)]
+        def allgather(arrays: list[np.ndarray], wholes: list[np.ndarray]) -> None:
+            for each in zip(arrays, wholes, runs, strict=True):
+                reducer.join(*each, barrier)
 
+        specs = [tf.TensorSpec([size], x.dtype) for x, size in zip(mine, sizes, strict=True)]
         sent = (self.size - 1) * sum(map(static_bytes, mine))
-        return self._vectors(allgather, mine, [x.dtype for x in mine], sizes, sent)
+        return self._ordered(lambda: filled_on_host(allgather, mine, specs), sent)
 
     def sum_runs_unpacked(
         self, terms: Sequence[tf.Tensor], runs: Sequence[Sequence[range]], factor: Scalar
@@ -135,26 +181,42 @@ class MpiProcessGroup(ProcessGroup):
         barrier = functools.partial(self._barrier, what)
         assert reducer
 
-        def reduce_scatter(factor: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            pairs = zip(arrays, runs, strict=True)
-            return [reducer.sum_runs(*pair, float(factor), barrier) for pair in pairs]
+        def reduce_scatter(arrays: list[np.ndarray], totals: list[np.ndarray]) -> None:
+            for each in zip(arrays[1:], totals, runs, strict=True):
+                reducer.sum_runs(*each, float(arrays[0]), barrier)
 
+        specs = [tf.TensorSpec([size], x.dtype) for x, size in zip(terms, sizes, strict=True)]
         sent = sum((x.shape[0] - n) * x.dtype.size for x, n in zip(terms, sizes, strict=True))
         inputs = [tf.convert_to_tensor(factor), *terms]
-        return self._vectors(reduce_scatter, inputs, [x.dtype for x in terms], sizes, sent)
+        return self._ordered(lambda: filled_on_host(reduce_scatter, inputs, specs), sent)
 
-    def _vectors(
-        self,
-        function: HostFunction,
-        inputs: Sequence[tf.Tensor],
-        dtypes: list[tf.DType],
-        sizes: Sequence[int],
-        sent: int,
-    ) -> list[tf.Tensor]:
-        vectors = self._ordered(lambda: on_host(function, inputs, dtypes), sent)
-        for vector, size in zip(vectors, sizes, strict=True):
-            vector.set_shape([size])
-        return vectors
+    def sum_scaled(self, terms: Sequence[tf.Tensor], factor: Scalar) -> list[tf.Tensor]:
+        reducer, count = self._reducer, sum(term.shape.num_elements() for term in terms)
+        barrier = functools.partial(self._barrier, _allreduce_of(count, terms[0].dtype, "sum"))
+        assert reducer
+
+        def allreduce(arrays: list[np.ndarray], totals: list[np.ndarray]) -> None:
+            for mine, total in zip(arrays[1:], totals, strict=True):
+                reducer.allreduce(mine.ravel(), total.ravel(), "sum", barrier, float(arrays[0]))
+
+        inputs, specs = (
+            [tf.convert_to_tensor(factor), *terms],
+            [*map(tf.TensorSpec.from_tensor, terms)],
+        )
+        sent = self._ring_bytes(*terms)
+        return self._ordered(lambda: filled_on_host(allreduce, inputs, specs), sent)
+
+    def broadcast(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+        # In a graph, the members may differ in what they know of the shape.
+        is_large = tf.executing_eagerly() and static_bytes(tensor) >= _LARGE_BROADCAST_BYTES
+        if not (is_large and self.shares_memory) or tensor.dtype == tf.bool:
+            return super().broadcast(tensor, root)
+        flat = tf.reshape(tensor, [-1])
+        edges = [flat.shape[0] * (rank > root) for rank in range(self.size + 1)]
+        runs = [range(*pair) for pair in itertools.pairwise(edges)]
+        with self.about(f"a broadcast from rank {self.members[root]}"):
+            (whole,) = self.join_unpacked([flat if self.rank == root else flat[:0]], [runs])
+        return tf.reshape(whole, tensor.shape)
 
     def reduce_scatter(self, flat: tf.Tensor) -> tf.Tensor:
         if not self.shares_memory:
@@ -167,11 +229,11 @@ class MpiProcessGroup(ProcessGroup):
         dtype = values.dtype
 
         def allreduce(mine: np.ndarray) -> np.ndarray:
-            what = _allreduce_of(mine.size, dtype, op)
+            total, what = host.empty_like(mine), _allreduce_of(mine.size, dtype, op)
             if self._reducer:
-                return self._reducer.allreduce(mine, op, functools.partial(self._barrier, what))
-            total = host.empty_like(mine)
-            self._complete(what, self._allreduces(mine, total, op))
+                self._reducer.allreduce(mine, total, op, functools.partial(self._barrier, what))
+            else:
+                self._complete(what, self._allreduces(mine, total, op))
             return total
 
         return on_host(allreduce, [values], values.dtype)

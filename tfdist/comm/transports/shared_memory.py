@@ -6,6 +6,7 @@ MPI's own all-reduce needs system calls to move the bytes, and several messages 
 from __future__ import annotations
 
 import functools
+import math
 import platform
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -22,21 +23,31 @@ if TYPE_CHECKING:
 #: A tensor is reduced in chunks of this size, which stay in the cache.
 _CHUNK_BYTES = 512 << 10
 _SLOT_BYTES = 1 << 20
+#: A slot up to this size is one of two that stay in the cache. A larger one is a multiple of it.
+_SMALL_BYTES = 32 << 10
+#: The rings of all members together, where there is room: about a last-level cache.
+_RINGS_BYTES = 32 << 20
 #: From this size on, and with more than two workers, each reduces only its slice of a chunk.
 _SCATTER_BYTES = 32 << 10
 _LINE_BYTES = 128  # no two workers write to one line of the cache
+_RING_START = _LINE_BYTES + 2 * _SMALL_BYTES
 _MPI_OVERHEAD_BYTES = 16 << 10  # for each member
 _OPS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "product": np.multiply}
 
 #: Returns once its argument is true, or fails.
 Wait = Callable[[Callable[[], bool]], None]
+#: Returns once all members have called it, or fails.
+Barrier = Callable[[], None]
 
 
 class SharedMemoryReducer:
-    """Each member has two slots and two flags in shared memory, and alternates between them.
+    """Each member has two flags, two small slots and a ring of large ones, in shared memory.
 
-    It copies its chunk to a slot, sets the flag, and reads the others' slots once their flags are
-    set. No member can get two turns ahead, so no slot is written while it is read.
+    It copies its chunk to the next slot, sets a flag, and reads the others' slots once their flags
+    are set. No member can get two turns ahead, so no slot is written while it is read.
+
+    Two slots would be enough for that. But a write to a line that another core still has in its
+    cache is slow, and triples the time of a sum between cores that share no cache.
     """
 
     @classmethod
@@ -50,7 +61,11 @@ class SharedMemoryReducer:
     def __init__(self, mpi: ModuleType, comm: MPI.Intracomm) -> None:
         self._rank, self._size, self._turn = comm.rank, comm.size, 0
         self._progress = comm.Iprobe
-        size = _LINE_BYTES + 2 * _SLOT_BYTES
+        rings = comm.allreduce(min(_RINGS_BYTES, segments.free_bytes() / 8), mpi.MIN)
+        # With three slots or more, the first of a lap never overlaps the last of the one before.
+        ring = max(3, int(rings / comm.size / _SLOT_BYTES)) * _SLOT_BYTES
+        self._end = size = _RING_START + ring
+        self._cursor = _RING_START
         segments.require_room(comm.size * (size + _MPI_OVERHEAD_BYTES))
         window = mpi.Win.Allocate_shared(size, comm=comm)
         window.Lock_all(mpi.MODE_NOCHECK)
@@ -61,7 +76,7 @@ class SharedMemoryReducer:
         mpi.COMM_SELF.Set_attr(key, True)
         self._memory = [memoryview(window.Shared_query(rank)[0]) for rank in range(comm.size)]
         self._flags = [memory[:16].cast("q") for memory in self._memory]
-        self._memory[self._rank][:size] = bytes(size)  # takes the pages while there is room
+        np.frombuffer(self._memory[self._rank], np.uint8, size)[:] = 0  # takes the pages now
         self._slots = functools.lru_cache(256)(self._views)
         window.Sync()
         comm.Barrier()
@@ -80,6 +95,8 @@ class SharedMemoryReducer:
             is_same &= flags[side] == mine
         if self._fence:
             self._fence()
+        if not is_same:  # the members may have taken slots of different sizes
+            self._cursor = _RING_START
         return is_same
 
     def fits(self, sizes: Sequence[int]) -> bool:
@@ -87,7 +104,7 @@ class SharedMemoryReducer:
         return sum(map(host.padded, sizes)) * (self._size - 1) <= _SLOT_BYTES
 
     def make_allgather(
-        self, specs: Sequence[host.Spec], barrier: Callable[[], None]
+        self, specs: Sequence[host.Spec], barrier: Barrier
     ) -> Callable[..., list[np.ndarray]]:
         """Makes a function that takes arrays of these `specs`, and returns every member's.
 
@@ -95,14 +112,17 @@ class SharedMemoryReducer:
         views of the slots, so they are valid only until the group's next collective.
         """
 
+        @functools.cache
         def views(slot: int) -> list[np.ndarray]:
             by_rank = [host.views(memory, specs, slot) for memory in self._memory]
             return [view for same in zip(*by_rank, strict=True) for view in same]
 
-        sides = [views(_LINE_BYTES), views(_LINE_BYTES + _SLOT_BYTES)]
+        size = sum(
+            host.padded(math.prod(shape) * np.dtype(dtype).itemsize) for shape, dtype in specs
+        )
 
         def allreduce(*mine: np.ndarray) -> list[np.ndarray]:  # the op's name in a profile
-            everyones = sides[(self._turn + 1) % 2]
+            everyones = views(self._take(size))
             for view, array in zip(everyones[self._rank :: self._size], mine, strict=True):
                 view[...] = array
             barrier()
@@ -111,13 +131,14 @@ class SharedMemoryReducer:
         return allreduce
 
     @np.errstate(all="ignore")
-    def allreduce(self, mine: np.ndarray, op: str, barrier: Callable[[], None]) -> np.ndarray:
+    def allreduce(
+        self, mine: np.ndarray, total: np.ndarray, op: str, barrier: Barrier, factor: float = 1
+    ) -> None:
         """Members are reduced in rank order, so all get the same bits, run after run."""
-        total = host.empty_like(mine)
         for chunk in chunks.slices(mine.size, mine.itemsize, _CHUNK_BYTES):
             piece, result = mine[chunk], total[chunk]
             slots = self._next_slots(piece.dtype, piece.size)
-            slots[self._rank][:] = piece
+            _scale(piece, factor, slots[self._rank])
             barrier()
             if self._size == 2 or piece.nbytes < _SCATTER_BYTES:
                 _reduce(op, slots, result)
@@ -129,13 +150,11 @@ class SharedMemoryReducer:
             barrier()
             for share, slot in zip(shares, reduced, strict=True):
                 result[share] = slot[share]
-        return total
 
     def join(
-        self, mine: np.ndarray, runs: Sequence[range], barrier: Callable[[], None]
-    ) -> np.ndarray:
-        """The vector of which each member has one of the `runs`."""
-        whole = host.empty(runs[-1].stop * mine.itemsize).view(mine.dtype)
+        self, mine: np.ndarray, whole: np.ndarray, runs: Sequence[range], barrier: Barrier
+    ) -> None:
+        """Fills the vector of which each member has one of the `runs`."""
         parts = [whole[run.start : run.stop] for run in runs]
         for chunk in chunks.slices(max(map(len, runs)), mine.itemsize, _CHUNK_BYTES):
             slots = self._next_slots(mine.dtype, chunk.stop - chunk.start)
@@ -143,15 +162,18 @@ class SharedMemoryReducer:
             barrier()
             for part, slot in zip(parts, slots, strict=True):
                 part[chunk] = slot[: part[chunk].size]
-        return whole
 
     @np.errstate(all="ignore")
     def sum_runs(
-        self, mine: np.ndarray, runs: Sequence[range], factor: float, barrier: Callable[[], None]
-    ) -> np.ndarray:
-        """This member's run of the sum of `factor * mine`. A factor of 0 also clears NaN."""
+        self,
+        mine: np.ndarray,
+        total: np.ndarray,
+        runs: Sequence[range],
+        factor: float,
+        barrier: Barrier,
+    ) -> None:
+        """Fills in this member's run of the sum of `factor * mine`. 0 also clears NaN."""
         parts = [mine[run.start : run.stop] for run in runs]
-        total = host.empty_like(parts[self._rank])
         for chunk in chunks.slices(max(map(len, runs)), self._size * mine.itemsize, _SLOT_BYTES):
             count = self._size * (chunk.stop - chunk.start)
             slots = [slot.reshape(self._size, -1) for slot in self._next_slots(mine.dtype, count)]
@@ -159,7 +181,6 @@ class SharedMemoryReducer:
                 _scale(part[chunk], factor, row[: part[chunk].size])
             barrier()
             _reduce("sum", [slot[self._rank, : total[chunk].size] for slot in slots], total[chunk])
-        return total
 
     def _is_set(self, flags: memoryview, turn: int) -> bool:
         if flags[turn % 2] >> 32 == turn:
@@ -168,10 +189,18 @@ class SharedMemoryReducer:
         return False
 
     def _next_slots(self, dtype: np.dtype, count: int) -> list[np.ndarray]:
-        return self._slots((self._turn + 1) % 2, dtype, count)
+        return self._slots(self._take(count * dtype.itemsize), dtype, count)
 
-    def _views(self, side: int, dtype: np.dtype, count: int) -> list[np.ndarray]:
-        start = _LINE_BYTES + side * _SLOT_BYTES
+    def _take(self, size: int) -> int:
+        """Where the slot for the next turn starts."""
+        if size <= _SMALL_BYTES:
+            return _LINE_BYTES + (self._turn + 1) % 2 * _SMALL_BYTES
+        size += -size % _SMALL_BYTES
+        start = self._cursor if self._cursor + size <= self._end else _RING_START
+        self._cursor = start + size
+        return start
+
+    def _views(self, start: int, dtype: np.dtype, count: int) -> list[np.ndarray]:
         return [np.frombuffer(memory, dtype, count, start) for memory in self._memory]
 
 

@@ -69,6 +69,8 @@ class Formula:
         roots = [*targets, *(x for op in assignments for x in op.inputs)]
         self._order = list(internals.inputs_first(roots, self._visit, lambda _: False))
         self._assignments = list(assignments)
+        # The step's graph may be rewritten before `evaluate` is called.
+        self._inputs = {op: op.inputs for op in (*(x.op for x in self._order), *assignments)}
 
     @property
     def is_live(self) -> bool:
@@ -141,7 +143,7 @@ class Formula:
 
         def repeat(op: tf.Operation) -> tf.Operation:
             if op not in copies:
-                copies[op] = internals.copy_op(op, [made[id(x)] for x in op.inputs])
+                copies[op] = internals.copy_op(op, [made[id(x)] for x in self._inputs[op]])
             return copies[op]
 
         steps: list[tf.Tensor | tf.Operation] = [*self._order, *self._assignments]

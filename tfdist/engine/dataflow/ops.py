@@ -50,16 +50,6 @@ ELEMENT_WISE = (
 ROW_WISE = (
     ELEMENT_WISE | REDUCTIONS.keys() | _names("Squeeze ExpandDims Transpose Softmax LogSoftmax")
 )
-#: The length of their output depends on the values of their inputs.
-SELECTIONS = _names("Where Unique UniqueV2 UniqueWithCounts DynamicPartition ListDiff")
-SELECTION_PREFIXES = (
-    "Ragged",
-    "SparseFill",
-    "SparseSlice",
-    "StringSplit",
-    "NonMax",
-    "DenseToDense",
-)
 #: They mix the elements along the last axis, or along the axes that an input gives.
 MIXING = {
     "Softmax": None,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfdist import internals
 from tfdist.engine.dataflow import ops, polynomials, shapes
 from tfdist.engine.dataflow.algebra import Algebra
 from tfdist.engine.dataflow.kinds import Extent, Kind, Kinds, Opaque, Partial, Replicated, Rows
@@ -85,7 +86,7 @@ class RowRules:
     def _follow(self, tensor: tf.Tensor, rows: Inputs) -> Statistic:
         """What the length of an output's axis of rows is proportional to."""
         op, lengths = tensor.op, [kind.length for _, kind in rows]
-        if op.type in ops.SELECTIONS or op.type.startswith(ops.SELECTION_PREFIXES):
+        if internals.is_selection(op):
             return self._length(tensor)
         if op.type in ops.GATHERS and rows[-1][0] is op.inputs[1]:
             return lengths[-1]

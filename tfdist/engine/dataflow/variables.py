@@ -9,6 +9,8 @@ from tfdist.internals import tracing
 
 #: The name scope of an optimizer's ops.
 UPDATE_SCOPE = "tfdist_update"
+#: That of the ops that bring the previous step's weights. To the analysis they change nothing.
+ARRIVAL_SCOPE = "tfdist_arrival"
 
 
 class Variables:
@@ -47,7 +49,8 @@ class Variables:
 
 def writers(handle: tf.Tensor) -> list[tf.Operation]:
     """The ops that may change a variable, in the order of the program."""
-    ops = {op for op in handle.consumers() if tracing.writes_to(op, handle)}
+    users = {op for op in handle.consumers() if ARRIVAL_SCOPE not in op.name}
+    ops = {op for op in users if tracing.writes_to(op, handle)}
     return sorted(ops, key=tracing.position)
 
 

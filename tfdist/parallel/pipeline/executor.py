@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+import keras
 import tensorflow as tf
 
 from tfdist import graph, internals
 from tfdist.comm import ProcessGroup
+from tfdist.kernels import passes
 from tfdist.parallel.pipeline import program
 from tfdist.parallel.pipeline.recording import Recording
 from tfdist.parallel.pipeline.schedules import Schedule
@@ -33,7 +35,7 @@ class Executor:
         subgraphs: The parts of that step, for all group.
         group: The stages of this replica.
         count: The number of micro-batches. Actions on later ones are skipped.
-        jit_compile: Whether XLA compiles each subgraph.
+        model: Its `jit_compile` says how each subgraph is computed.
     """
 
     def __init__(
@@ -42,17 +44,18 @@ class Executor:
         subgraphs: Mapping[Key, Subgraph],
         group: ProcessGroup,
         count: tf.Tensor,
-        jit_compile: bool,
+        model: keras.Model,
     ) -> None:
         self._recording = recording
         self._subgraphs = subgraphs
         self._group = group
         self._count = count
-        self._jit_compile = jit_compile
+        self._model = model
         self._stash = Stash()
 
     def run(self, schedule: Schedule, perform: Perform[S], state: S) -> S:
         """Returns the last state."""
+        internals.keep_alive(self._recording.graph)
         lower = program.with_transfers if self._group.keeps_on_device else program.actions
         instructions = lower(schedule, self._subgraphs, self._group.rank)
         works = list({id(work): work for work, _ in instructions}.values())
@@ -126,11 +129,8 @@ class Executor:
             subgraph.replay(values)
             return [values[x.ref()] for x in wanted]
 
-        # A recurrent layer hands lists to its backward pass, and those cannot enter or leave XLA.
-        crossing = {tensor.dtype for tensor in (*given.values(), *wanted)}
-        compiles = self._jit_compile and tf.variant not in crossing
-        run = internals.own_function(replay, jit_compile=True) if compiles else replay
-        return dict(zip((x.ref() for x in wanted), run(), strict=True))
+        results = passes.run(self._model, replay)
+        return dict(zip((x.ref() for x in wanted), results, strict=True))
 
     def _background_peer(self, key: Key) -> int | None:
         """The other stage at this end of a channel, or None if the channel uses the stash."""

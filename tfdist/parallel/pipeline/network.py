@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ from tfdist import internals
 from tfdist.errors import UsageError
 from tfdist.graph import stored
 from tfdist.internals import tracing
-from tfdist.parallel.pipeline import costs, examples, spans
+from tfdist.parallel import costs, examples
+from tfdist.parallel.pipeline import spans
 from tfdist.parallel.pipeline.spans import Site, Span
 from tfdist.parallel.pipeline.subgraphs import Ref, has_effect, is_stateful, tensors_in
 from tfdist.types import Nest
@@ -113,6 +113,21 @@ def network_of(model: keras.Model, inputs: Nest = None) -> Network:
     return network
 
 
+def crossing(calls: Sequence[Call], stages: Sequence[int], stage: int) -> int:
+    """The elements that a stage sends for one row: its outputs, and the gradients of its inputs.
+
+    Args:
+        stages: The stage of each call.
+    """
+    links = {
+        (value, stages[user])
+        for user, call in enumerate(calls)
+        for value in call.inputs
+        if value.source >= 0 and stages[value.source] != stages[user]
+    }
+    return sum(value.size for value, to in links if stage in (stages[value.source], to))
+
+
 def _structure(model: keras.Model) -> list[object]:
     """A value that changes when a layer is added or built, or a weight is added, as by LoRA."""
     return [*((id(x), x.built) for x in internals.layers(model)), *map(id, model.weights)]
@@ -142,7 +157,7 @@ def _first_trace(
 
 
 def _trace(model: keras.Model, specs: Nest, training: bool) -> list[Call]:
-    graph, before = internals.FuncGraph("network"), _structure(model)
+    before = _structure(model)
     traced: list[tuple[Span, list[tf.Operation]]] = []
 
     @contextlib.contextmanager
@@ -151,14 +166,10 @@ def _trace(model: keras.Model, specs: Nest, training: bool) -> list[Call]:
         yield
         traced.append((span, internals.ops_since(graph, count)))
 
-    with internals.with_handles(model.variables), graph.as_default(), internals.tracing_only():
+    with examples.tracing(model) as graph:
         inputs = examples.placeholders(specs)
-        # The step's own trace gives the same warnings.
-        with warnings.catch_warnings(action="ignore"), spans.watching(model, noting):
-            try:
-                model(inputs, training=training)
-            finally:
-                internals.clear_losses(model)
+        with spans.watching(model, noting):
+            model(inputs, training=training)
         if _structure(model) != before:  # building makes calls of its own
             return _trace(model, specs, training)
         state = [*model.variables, *model.metrics_variables, internals.global_seed_state()]

@@ -14,14 +14,14 @@ from tfdist.comm import ProcessGroup
 from tfdist.engine import batches
 from tfdist.engine.batches import Batch
 from tfdist.errors import UsageError
-from tfdist.parallel.pipeline import schedules, spans, subgraphs
+from tfdist.parallel.pipeline import schedules, sliced, spans, subgraphs
 from tfdist.parallel.pipeline.executor import Executor, Perform
 from tfdist.parallel.pipeline.network import Network
 from tfdist.parallel.pipeline.recording import Recording
 from tfdist.parallel.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Schedule
 from tfdist.parallel.pipeline.spans import Site, Span
 from tfdist.parallel.pipeline.subgraphs import Key
-from tfdist.sharding import shards
+from tfdist.sharding import shards, slicing
 from tfdist.sharding.layout import layout_of
 from tfdist.types import Count, Nest, Variable
 
@@ -34,10 +34,12 @@ class Plan:
 
     Attributes:
         stages: The process group of this replica's stages.
+        tensor: That of the workers that share this stage.
         pieces: The number of consecutive chunks of layers. A stage runs one or more.
     """
 
     stages: ProcessGroup
+    tensor: ProcessGroup
     schedule: Schedule
     pieces: int
     splits: Sequence[str] | None
@@ -132,6 +134,8 @@ class Pass:
             return label(owners[span.site])
 
         with recording.open(), spans.watching(self._partitioned.model, around):
+            if self._plan.tensor.size > 1:
+                slicing.declare_partitioned()
             yield self._micro_batch(recording.index)
 
     def _micro_batch(self, index: tf.Tensor) -> Nest:
@@ -176,16 +180,17 @@ class Pass:
         if kinds != {FORWARD}:
             later = [BACKWARD, WEIGHTS] if WEIGHTS in kinds else [BACKWARD]
             order += [Key(kind, piece) for piece in range(plan.pieces)[::-1] for kind in later]
+        whole = self._partitioned.model.weights
+        if plan.tensor.size > 1:
+            recording, results, whole = sliced.partitioned(recording, results, whole, plan.tensor)
         if WEIGHTS in kinds:
             subgraphs.defer_weight_gradients(recording.assignment, recording.passed_back)
         parts = subgraphs.partition(
             recording.assignment, results, order, plan.stages.size, plan.recomputed()
         )
-        executor = Executor(
-            recording, parts, plan.stages, self._count, self._partitioned.model.jit_compile
-        )
+        executor = Executor(recording, parts, plan.stages, self._count, self._partitioned.model)
         # Gathering for each micro-batch would multiply the traffic, so a stage does it once.
-        with shards.resident(self._partitioned.model.weights):
+        with shards.resident(whole):
             return executor.run(plan.schedule, perform, state)
 
     def key_of_gradients(self, piece: int) -> Key:

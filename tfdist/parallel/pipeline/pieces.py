@@ -9,7 +9,7 @@ from typing import NamedTuple
 import keras
 
 from tfdist.errors import UsageError, require_count
-from tfdist.parallel.pipeline import examples
+from tfdist.parallel import examples
 from tfdist.parallel.pipeline.network import Call, Network, network_of
 from tfdist.types import Nest
 
@@ -43,7 +43,7 @@ def partition(
         inputs: A batch of the model's inputs, or their specs. Only shapes and dtypes are read. A
             model that is not built needs them, and gets built.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input([8]), *(keras.layers.Dense(8) for _ in range(4))])
         >>> [len(piece.layers) for piece in partition(model, 2)]
         [2, 2]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -21,6 +22,8 @@ from tfdist.parallel.pipeline.passes import PartitionedModel, Plan
 from tfdist.parallel.pipeline.spans import Site
 from tfdist.sharding import slots, state, variables
 from tfdist.types import Nest
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -60,7 +63,15 @@ class Pipeline:
         stages, count, micro_batches = strategy.mesh.stages, options.pieces, options.micro_batches
         actions = schedules.make(options.schedule, stages.size, micro_batches, count // stages.size)
         schedules.validate(actions)
-        self._plan = Plan(stages, actions, count, options.splits, micro_batches, options.recompute)
+        self._plan = Plan(
+            stages,
+            self._mesh.tensor,
+            actions,
+            count,
+            options.splits,
+            micro_batches,
+            options.recompute,
+        )
         self._owners = weakref.WeakKeyDictionary[keras.Model, dict[Site, int]]()
 
     def place(self, model: keras.Model, batch: Nest = None) -> None:
@@ -80,6 +91,9 @@ class Pipeline:
         if optimizer := getattr(model, "optimizer", None):
             self._place_slots(optimizer)
             vars(optimizer)["save_own_variables"] = functools.partial(self._save, optimizer)
+
+    def call(self, function: Callable[[], T]) -> T:
+        return function()
 
     def step_of(self, model: keras.Model) -> Step:
         return step.PipelineStep(self.partition(model), self._strategy)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfdist import graph, internals
 from tfdist.comm import buckets, functional
+from tfdist.comm.scaling import sum_dtype
 from tfdist.engine import Step, batches, traced
 from tfdist.engine.aggregator import MetricAggregator, PendingWork
 from tfdist.engine.batches import Batch
@@ -19,14 +20,16 @@ from tfdist.engine.strategy import Strategy
 from tfdist.engine.traced import TracedMicroBatch, View
 from tfdist.errors import UsageError
 from tfdist.internals import tracing
+from tfdist.kernels import passes
 from tfdist.micro_batch import MicroBatch
-from tfdist.optimizers.gradients import Gradients, sum_dtype, touched_rows
+from tfdist.optimizers.gradients import Gradients, touched_rows
 from tfdist.optimizers.reducer import GradientReducer
 from tfdist.optimizers.sums import GradientSums
 from tfdist.optimizers.wrapper import find, sequence_of
 from tfdist.parallel.pipeline.passes import PartitionedModel, Pass
-from tfdist.parallel.pipeline.schedules import FORWARD
+from tfdist.parallel.pipeline.schedules import BACKWARD, FORWARD
 from tfdist.parallel.pipeline.subgraphs import Key, Subgraph
+from tfdist.sharding import slicing
 from tfdist.sharding.layout import layout_of
 from tfdist.types import Gradient, Logs, Nest, Scalar
 
@@ -62,6 +65,9 @@ class PipelineStep(Step):
                 loss = tf.identity(loss)
             with part.paused():
                 gradients[:] = execution.recording.differentiate(loss, weights)
+                for piece, own in enumerate(gradients):
+                    with execution.recording.piece(piece, BACKWARD):
+                        gradients[piece] = _slices_of(own, weights)
             part.first_update = tracing.position(tf.no_op())
             return logs
 
@@ -104,7 +110,7 @@ class PipelineStep(Step):
             tf.concat([[rows], totals[1:]], 0),
         )
         with MicroBatch(1.0, self._buffers, part.scaled).active():
-            self._strategy.run(lambda: sequence_of(self._model.optimizer).start(total))
+            self._strategy.run(lambda: sequence_of(self._model.optimizer).start(total, True))
 
     def _test_batch(self, batch: Batch) -> None:
         step = in_line(self._model.test_step)
@@ -144,7 +150,8 @@ class PipelineStep(Step):
                 )
 
                 def run(part: TracedMicroBatch, data: Nest) -> Logs:
-                    return self._strategy.run(step, args=(execution, part, data))
+                    with passes.fusing(self._model):
+                        return self._strategy.run(step, args=(execution, part, data))
 
                 pending, part = aggregator.trace(run, data, split, None, view, twin)
             pieces = {
@@ -203,7 +210,8 @@ class PipelineStep(Step):
     def _open_sums(self, held: Mapping[int, keras.Variable]) -> None:
         for at, weight in held.items():
             if at not in self._sums.totals:
-                zeros = functools.partial(tf.zeros, weight.shape, sum_dtype(weight.dtype))
+                shape = layout_of(weight).slice_shape
+                zeros = functools.partial(tf.zeros, shape, sum_dtype(weight.dtype))
                 self._sums.totals[at] = graph.scratch(zeros)
         self._sums.clear(held)
 
@@ -221,6 +229,16 @@ class PipelineStep(Step):
             is_sparse = all(isinstance(own[at], tf.IndexedSlices) for own in gradients if at in own)
             values.append(touched_rows(value) if is_sparse and will_travel else value)
         return values
+
+
+def _slices_of(
+    gradients: Mapping[int, Gradient], weights: Sequence[keras.Variable]
+) -> dict[int, Gradient]:
+    """The gradients for this worker's slices of the weights, by the weights' positions."""
+    slices = {at: layout_of(weights[at]).sliced for at in gradients}
+    others = [at for at in gradients if not slices[at]]
+    whole = dict(zip(others, slicing.whole([gradients[at] for at in others]), strict=True))
+    return {at: slicing.cut(slices[at], whole.get(at, each)) for at, each in gradients.items()}
 
 
 def _forward(model: keras.Model, data: Nest, has_equal_rows: bool) -> tuple[tf.Tensor, Logs]:

@@ -29,6 +29,7 @@ __all__ = [
     "address",
     "detect",
     "innermost_launcher",
+    "outside_any_job",
 ]
 
 
@@ -72,3 +73,9 @@ def _prefer(first: Cluster | None, second: Cluster | None) -> Cluster | None:
         return first
     theirs = f"{second.launcher} makes it rank {second.rank} of {second.size}"
     return dataclasses.replace(first, notice=first.overruling(theirs))
+
+
+def outside_any_job(env: Environment) -> dict[str, str]:
+    """A launcher may itself run in a job, of which its workers are no part."""
+    foreign = "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "TF_CONFIG", HOST
+    return {name: value for name, value in env.items() if not name.startswith(foreign)}

@@ -87,9 +87,7 @@ class AgentGroup(abc.ABC):
         """Sets up the agents' streams in `folder`, and returns `mpiexec` with its options."""
 
     def _start(self, mpiexec: list[str]) -> ChildProcess:
-        # The launcher may itself run in a job, of which its workers are no part.
-        foreign = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "TF_CONFIG", cluster.HOST)
-        env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        env = cluster.outside_any_job(os.environ)
         return ChildProcess(  # in a new session: Ctrl-C reaches the launcher, which stops the rest
             [*mpiexec, "-n", str(len(self._spec.hosts)), sys.executable, "-m", agent.__name__],
             env={**env, **self._env, cluster.LAUNCHED: "1", agent.SPEC: self._spec.encoded()},

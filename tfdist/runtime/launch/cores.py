@@ -29,17 +29,21 @@ class Plan(NamedTuple):
 def take_share(rank: int, workers: int) -> dict[str, str]:
     """Pins this process, and so its children. Returns the variables that size thread pools."""
     cpus, threads = plan(available(), workers)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cpus[rank])
-        # A thread that is woken need not displace its waker: that costs switches on one core, and
-        # makes the tuner of tf.data miss its signal to stop.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    pin(cpus[rank])
     return {
         "OMP_NUM_THREADS": str(threads),
         "TF_NUM_INTRAOP_THREADS": str(threads),
         "TF_NUM_INTEROP_THREADS": str(min(threads, 2)),
     }
+
+
+def pin(cpus: list[int]) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+        # A thread that is woken need not displace its waker: that costs switches on one core, and
+        # makes the tuner of tf.data miss its signal to stop.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def prefer_fast_kernels() -> None:

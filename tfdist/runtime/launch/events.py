@@ -26,6 +26,10 @@ class RestartState(TypedDict, total=False):
 
     max_restarts: int
     run: str  # the trainer's run directory
+    record: dict[str, object]  # the options in that of `--restore-path`
+    attempt: str  # in an elastic job, as "job:number"
+    folders: dict[str, str]  # in an elastic job, that of each host's standby
+    multiple: int  # the number of workers must be a multiple of this
 
 
 class Event(TypedDict, total=False):
@@ -35,7 +39,9 @@ class Event(TypedDict, total=False):
     joins: float  # it now waits for the others to start, for this many seconds
     joined: bool  # they all have
     saves: bool  # whether it would answer SIGTERM with a checkpoint
-    stopped: int  # it has done so, and the job is to exit with this status
+    snapshot: int | None  # its host now has the attempt's snapshot with this number, or keeps none
+    saved: int  # a checkpoint or a snapshot of this update is whole
+    stopped: int  # it has answered SIGTERM, and the job is to exit with this status
     cause: str  # why the job must end...
     status: int  # ...and with which exit status
     final: bool  # a restart would fail in the same way
@@ -71,7 +77,11 @@ def report_failure(cause: str, status: int = 1, final: bool = False) -> None:
 @overload
 def recall(name: Literal["max_restarts"]) -> int | None: ...
 @overload
-def recall(name: Literal["run"]) -> str | None: ...
-def recall(name: str) -> int | str | None:
+def recall(name: Literal["run", "attempt"]) -> str | None: ...
+@overload
+def recall(name: Literal["folders"]) -> dict[str, str] | None: ...
+@overload
+def recall(name: Literal["record"]) -> dict[str, object] | None: ...
+def recall(name: str) -> object:
     """A value of the `RestartState`, or None if it is not set."""
     return json.loads(os.environ.get(RESTART_STATE, "{}")).get(name)

@@ -9,6 +9,8 @@ from tfdist.errors import UsageError
 
 MAX_ON_A_HOST, MAX_WORKERS = 256, 8192
 
+LOCALHOST = "localhost"
+
 _ENTRY = re.compile(
     r"(\w[\w.-]{0,252})(?:(?:\s*:\s*|\s+slots\s*=\s*)(\d{1,9}))?(?:\s+max[-_]slots=\d+)?",
     re.ASCII | re.IGNORECASE,
@@ -38,8 +40,12 @@ def from_option(text: str) -> Listed:
 
 
 def from_file(path: str) -> Listed:
-    lines = enumerate(files.read_text(path, "host file").splitlines(), start=1)
-    return _read((f"Line {number} of {path}", line.partition("#")[0]) for number, line in lines)
+    return from_lines(files.read_text(path, "host file"), path)
+
+
+def from_lines(text: str, source: str) -> Listed:
+    lines = enumerate(text.splitlines(), start=1)
+    return _read((f"Line {number} of {source}", line.partition("#")[0]) for number, line in lines)
 
 
 def _read(entries: Iterable[tuple[str, str]]) -> Listed:

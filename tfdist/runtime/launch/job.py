@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tfdist.errors import UsageError
 from tfdist.runtime.launch import events
 from tfdist.runtime.launch.agent import WorkerSpec
-from tfdist.runtime.launch.agent_group import MultiHostAgents, SingleHostAgents
+from tfdist.runtime.launch.agent_group import AgentGroup, MultiHostAgents, SingleHostAgents
 from tfdist.runtime.launch.attempt import Attempt
 from tfdist.runtime.launch.hosts import MAX_ON_A_HOST, Hosts
 from tfdist.runtime.launch.output import say
@@ -35,15 +35,9 @@ def run_job(
     hosts = [""] * workers if isinstance(workers, int) else workers.of_ranks
     spec, restarts = WorkerSpec(list(command), hosts, raw_chief_output=raw_chief_output), 0
     state: events.RestartState = {"max_restarts": max_restarts}
-    with _caught_signals() as signals:
+    with caught_signals() as signals:
         while True:
-            env = {events.RESTART_STATE: json.dumps(state)}
-            agents = (
-                SingleHostAgents(spec, env)
-                if isinstance(workers, int)
-                else MultiHostAgents(spec, env, workers)
-            )
-            with agents:
+            with agents_for(spec, state, workers) as agents:
                 outcome = Attempt(agents, hosts, signals, state, raw_chief_output).run()
             if outcome.status == 0 or outcome.is_final or signals or restarts == max_restarts:
                 return outcome.status
@@ -51,8 +45,15 @@ def run_job(
             say(f"starting again ({restarts} of {max_restarts}).")
 
 
+def agents_for(spec: WorkerSpec, state: events.RestartState, workers: int | Hosts) -> AgentGroup:
+    env = {events.RESTART_STATE: json.dumps(state)}
+    if isinstance(workers, int):
+        return SingleHostAgents(spec, env)
+    return MultiHostAgents(spec, env, workers)
+
+
 @contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def caught_signals() -> Iterator[list[int]]:
     """Yields a list, to which each signal that asks the job to end is appended."""
     caught: list[int] = []
     with contextlib.ExitStack() as stack:

@@ -23,7 +23,7 @@ def require_room(size: int) -> None:
 
     Mapping succeeds without room. The first write to a page then kills the process with SIGBUS.
     """
-    if (free := _free_bytes()) < size:
+    if (free := free_bytes()) < size:
         raise UsageError(
             f"{_FOLDER} is full: the workers of this host need {size / _MIB:.1f} MiB more of it, "
             f"and {free / _MIB:.1f} MiB are free. {REMEDY}"
@@ -38,10 +38,10 @@ def require_room_for_mpi(workers: int) -> None:
 
 def is_full() -> bool:
     """Whether a full /dev/shm explains a SIGBUS. The dead process may have freed 4 MiB of it."""
-    return _free_bytes() < 5 * _MIB
+    return free_bytes() < 5 * _MIB
 
 
-def _free_bytes() -> float:
+def free_bytes() -> float:
     try:
         status = os.statvfs(_FOLDER)
     except OSError:

@@ -1,5 +1,6 @@
 """Starts a command's workers, unless this process is already one of them."""
 
+import collections
 import json
 import os
 import sys
@@ -13,6 +14,10 @@ from tfdist.flags.device import Device
 from tfdist.flags.option import Values, options_of
 from tfdist.runtime import cluster
 from tfdist.runtime.control import mpi
+from tfdist.runtime.elastic import spares
+from tfdist.runtime.elastic.job import run_elastic_job
+from tfdist.runtime.elastic.members import Elastic
+from tfdist.runtime.launch import events, hosts
 from tfdist.runtime.launch.job import run_job
 from tfdist.trainer import devices
 
@@ -25,10 +30,19 @@ def launched() -> int | None:
 
 def start(name: str, argv: Sequence[str], config: Config) -> int | None:
     """Runs the command as a job and returns its status, or None if this process is the worker."""
-    workers = config.workers.replicas * config.pipeline.shards
+    workers = config.size
     restarts = config.workers.max_restarts
     if config.workers.distributed:
         _join_tf_config()
+    elif (least := config.workers.min_replicas) and launched() is None:
+        slots = collections.Counter(hosts.spread([(hosts.LOCALHOST, None)], workers))
+        options = Elastic(slots, least * workers // config.workers.replicas, workers)
+        return run_elastic_job(["-m", f"tfdist.{name}", *argv], options, raw_chief_output=True)
+    elif spares.own_folder() and name == "train" and not least:
+        raise UsageError(
+            "In an elastic job the global batch must not follow the workers. Give the trainer "
+            "--replicas, which fixes it, and --min-replicas."
+        )
     elif (workers > 1 or restarts) and launched() is None:
         command = [sys.executable, "-m", f"tfdist.{name}", *argv]
         return run_job(command, workers, max_restarts=restarts, raw_chief_output=True)
@@ -41,7 +55,7 @@ def chiefs_record(run: Path, typed: Values) -> Values:
         _join_tf_config()
     place, timeout = cluster.detect(), typed.get("timeout", OPTIONS["timeout"].default)
     if place.size == 1:
-        return saved.record(run)
+        return _record(run)
     if not place.has_mpi:  # the chief's failure reaches the others only through TensorFlow
         devices.start(resolve({n: v for n, v in typed.items() if n in options_of(Device)}), place)
         from tfdist import comm
@@ -50,9 +64,16 @@ def chiefs_record(run: Path, typed: Values) -> Values:
     else:
         control = mpi.join(place, timeout)
     assert control
-    record = saved.record(run) if place.rank == 0 else None
+    record = _record(run) if place.rank == 0 else None
     ranks = range(place.size)
     return control.all_gather_object("the options of the run", record, ranks, timeout)[0]
+
+
+def _record(run: Path) -> Values:
+    """The launcher keeps it, since an elastic job's next chief may not see the run directory."""
+    record = events.recall("record") or saved.record(run)
+    events.emit(remember={"record": dict(record)})
+    return record
 
 
 def _join_tf_config() -> None:

@@ -96,7 +96,7 @@ class MLPerf(Reporter):
 
 
 def _settings(config: Config, plan: Plan, images: Description) -> dict[str, object]:
-    training, workers = config.training, config.workers.replicas * config.pipeline.shards
+    training, workers = config.training, config.size
     device = "GPU" if tf.config.list_logical_devices("GPU") else "CPU worker"
     return {
         key.SUBMISSION_BENCHMARK: key.RESNET,

@@ -14,6 +14,7 @@ from tfdist import files
 from tfdist.errors import UsageError
 from tfdist.files import user_path
 from tfdist.flags import Config, saved
+from tfdist.runtime.launch import events
 from tfdist.trainer.reports import tables
 from tfdist.trainer.reports.reporter import Reporter
 from tfdist.trainer.reports.rows import TABLES, CostRow, Row, TrainingRow, ValidationRow
@@ -37,7 +38,7 @@ class RunDirectory(Reporter):
     ) -> None:
         self.path = path
         with contextlib.ExitStack() as stack:
-            stack.enter_context(files.holding(path))
+            stack.enter_context(files.holding(path, events.recall("attempt")))
             if resumed_at is None:
                 _require_unused(path)
                 (path / saved.RESUMED).unlink(missing_ok=True)

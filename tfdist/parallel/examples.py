@@ -1,13 +1,14 @@
-"""Chooses the inputs on which a model is traced for cutting. They are specs, and hold no data."""
+"""Chooses the inputs on which a model is traced for cutting or slicing. They hold no data."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
 from tfdist import internals
-from tfdist.parallel.pipeline.costs import ASSUMED_LENGTH
+from tfdist.parallel.costs import ASSUMED_LENGTH
 from tfdist.types import Nest
 
 #: The rows of a trace. With one, a `squeeze` could remove the batch's axis.
@@ -64,6 +65,22 @@ def placeholders(specs: Nest) -> Nest:
         return spec and tf.compat.v1.placeholder(spec.dtype, spec.shape)
 
     return tf.nest.map_structure(placeholder, specs, expand_composites=True)
+
+
+@contextlib.contextmanager
+def tracing(model: keras.Model) -> Iterator[tf.Graph]:
+    """A new graph that never runs, in which the model may be called. No weight gets a value."""
+    graph = internals.FuncGraph("network")
+    with (
+        internals.with_handles(model.variables),
+        graph.as_default(),
+        internals.tracing_only(),
+        warnings.catch_warnings(action="ignore"),  # the step's own trace gives the same warnings
+    ):
+        try:
+            yield graph
+        finally:
+            internals.clear_losses(model)
 
 
 def rows_of(specs: Nest) -> int:
