@@ -117,6 +117,20 @@ class RulesTest(oracle.TestCase):
         self.assertIn("Conv2D", ran)
         self.assertSame(results, convolve(x))
 
+    def test_the_cross_entropy_counts_a_long_tail_of_unlikely_words(self):
+        logits = np.random.default_rng(0).normal(-17, 2, [8, 50_257]).astype("float32")
+        logits[:, 300], labels = 0, tf.fill([8], 300)
+        total = np.exp(logits.astype("float64")).sum(1)
+
+        def passes(logits, labels):
+            return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=labels)
+
+        (losses, gradient), ran = rewritten(passes, tf.constant(logits), labels)
+        self.assertNotIn("CrossEntropy", ran)
+        # The stock kernel is off by up to 2e-6, and a sum from left to right by 1e-5.
+        self.assertAllClose(losses, np.log(total), rtol=0, atol=3e-6)
+        self.assertAllClose(gradient[:, 300], 1 / total - 1, rtol=0, atol=3e-6)
+
     def test_the_cross_entropy_holds_for_extreme_logits(self):
         logits = tf.constant([[1e3, -1e3, 0], [1e3, -1e3, 0], [-np.inf, 1, 2], [3, 3, 3.0]])
 

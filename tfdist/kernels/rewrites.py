@@ -40,18 +40,23 @@ def apply(ops: Sequence[tf.Operation]) -> None:
 
 
 def _cross_entropy(op: tf.Operation) -> list[tf.Tensor] | None:
-    """The stock kernel takes each exponential twice. This takes it once, and works in place."""
+    """The stock kernel takes each exponential twice. This takes it once, and works in place.
+
+    oneDNN's softmax is a little faster, but its sum loses a long tail of small terms. That makes
+    the gradients of a pretrained GPT-2 fifty times less exact.
+    """
     logits, labels = op.inputs
     rows = logits.op.inputs[0] if logits.op.type == "Reshape" else logits  # before flattening
     if logits.dtype != tf.float32 or (rows.shape[-1] or 0) < _MANY_CLASSES:
         return None
     places = tf.stack([tf.range(tf.size(labels, labels.dtype)), labels], 1)
-    margins = tf.reduce_max(logits, 1) - tf.gather_nd(logits, places)
-    with tf.control_dependencies([margins]):  # so that the logits' memory is free to be reused
-        shares = tf.nn.softmax(logits)
-    losses = margins - tf.math.log(tf.reduce_max(shares, 1))  # the label's share may round to 0
-    with tf.control_dependencies([losses]):
-        return [losses, tf.tensor_scatter_nd_sub(shares, places, tf.ones_like(losses))]
+    picked, top = tf.gather_nd(logits, places), tf.reduce_max(logits, 1)
+    with tf.control_dependencies([picked]):  # so that the logits' memory is free to be reused
+        powers = tf.exp(logits - top[:, None])
+    total = tf.reduce_sum(powers, 1)
+    shares = powers * tf.math.reciprocal(total)[:, None]
+    gradient = tf.tensor_scatter_nd_sub(shares, places, tf.ones_like(total))
+    return [top - picked + tf.math.log(total), gradient]
 
 
 def _transpose(op: tf.Operation) -> list[tf.Tensor] | None:
