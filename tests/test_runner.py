@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import keras
@@ -117,7 +118,9 @@ class RunTest(oracle.TestCase):
         word = "größer ✓"
 
         def work():
-            print(word)
+            print(word, end="")
+            time.sleep(os.environ["PMI_RANK"] == "0")  # so the others print in the chief's line
+            print()
             return os.environ["MINE"] + os.environ["PMI_RANK"]
 
         self.assertEqual(tfdist.run(work, 3, env={"MINE": "a"}), ["a0", "a1", "a2"])
